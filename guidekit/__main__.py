@@ -1,0 +1,5 @@
+"""`python -m guidekit` is the command line."""
+
+from guidekit.cli import main
+
+main()

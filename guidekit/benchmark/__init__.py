@@ -1,0 +1,1 @@
+"""`guidekit bench`: speed and memory, as ratios within one run."""

@@ -1,0 +1,83 @@
+"""What guidekit is timed against: the original study's way, and a loop with no hooks."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from guidekit.diffusion.noise import noised, sqrt
+from guidekit.diffusion.update import ddim
+from guidekit.models.denoiser import Architecture
+from guidekit.sampling import noise
+from guidekit.sampling.plan import Plan
+from guidekit.sampling.run import Run
+
+
+class Plain(nn.Module):
+    """A stock encoder in eager fp32, with every text padded to the full length."""
+
+    def __init__(self, shape: Architecture, vocabulary: int, labels: int, length: int) -> None:
+        super().__init__()
+        layer = nn.TransformerEncoderLayer(
+            shape.width, shape.heads, shape.mlp * shape.width, 0.0, "gelu", batch_first=True
+        )
+        self.encoder = nn.TransformerEncoder(layer, shape.layers, enable_nested_tensor=False)
+        self.table = nn.Embedding(vocabulary, shape.embedding)
+        self.positions = nn.Parameter(torch.randn(length, shape.width))
+        self.up, self.down = (
+            nn.Linear(shape.embedding, shape.width),
+            nn.Linear(shape.width, shape.embedding),
+        )
+        self.condition = nn.Linear(labels + 1, shape.width)
+        self.optimiser = torch.optim.AdamW(self.parameters(), 1e-4)
+
+    def forward(self, x_t: Tensor, time: Tensor, labels: Tensor) -> Tensor:
+        condition = self.condition(torch.cat([time[:, None], labels], 1))
+        return self.down(self.encoder(self.up(x_t) + self.positions + condition[:, None]))
+
+    def train_step(self, tokens: Tensor, labels: Tensor) -> None:
+        tokens = nn.functional.pad(tokens, (0, len(self.positions) - tokens.shape[1]))
+        x0, time = self.table(tokens), torch.rand(len(tokens), device=tokens.device)
+        error = self(noised(x0, sqrt(time), torch.randn_like(x0)), time, labels) - x0
+        rounding = cross_entropy((x0 @ self.table.weight.T).flatten(0, 1), tokens.flatten())
+        self.optimiser.zero_grad()
+        (error.square().mean() + rounding).backward()
+        self.optimiser.step()
+
+    @torch.no_grad()
+    def sample(self, labels: Tensor, steps: int) -> Tensor:
+        """A doubled batch at every step, with x0 clamped to the nearest embedding."""
+        table, both = self.table.weight, torch.cat([labels, torch.zeros_like(labels)])
+        x = torch.randn(len(labels), len(self.positions), table.shape[1], device=table.device)
+        for index in range(steps):
+            time = torch.full((len(both),), index / steps, device=table.device)
+            c, u = self(x.repeat(2, 1, 1), time, both).chunk(2)
+            tokens = torch.cdist(u + 2 * (c - u), table).argmin(-1)
+            x = noised(table[tokens], sqrt(time[: len(x)] + 1 / steps), torch.randn_like(x))
+        return tokens
+
+
+@torch.no_grad()
+def by_hand(run: Run, plans: list[Plan], scale: float) -> Tensor:
+    """What the loop does under `cfg`, with no plugin, hook or check."""
+    model, settings = run.model, run.settings
+    keys = noise.row_keys(settings.seed, [plan.index for plan in plans], 1, model.device)
+    shape = (len(plans[0].tokens), model.embeddings.shape[1])
+    targets = torch.tensor([plan.target for plan in plans], device=model.device)
+    both = torch.cat([targets, torch.zeros_like(targets)])
+    x = noise.normal(keys, noise.key(0, "start"), shape)
+    x0 = torch.zeros_like(x)
+    for index in range(settings.steps):
+        now, after = run.levels[index : index + 2]
+        c, u = model.predict(
+            x.repeat(2, 1, 1),
+            now,
+            both,
+            previous=x0.repeat(2, 1, 1),
+            temperature=settings.temperature,
+            bf16=run.bf16,
+            groups=2,
+        )
+        x0 = u.x0 + scale * (c.x0 - u.x0)
+        move = ddim(x, c.with_x0(x0), now, after, settings.eta)
+        x = move.mean + move.deviation * noise.normal(keys, noise.key(index, "move"), shape)
+    return model.nearest(x0)

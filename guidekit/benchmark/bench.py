@@ -1,0 +1,225 @@
+"""Measure training and sampling against this device's ceiling and a plain baseline."""
+
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from guidekit.benchmark import baselines, operations
+from guidekit.benchmark import scaling as whole_commands
+from guidekit.benchmark.timing import ceiling, rates
+from guidekit.data.corpus import Corpus, Split, write_splits
+from guidekit.devices import pick_device, uses_bf16
+from guidekit.evaluation.evaluate import evaluate
+from guidekit.models.denoiser import Denoiser
+from guidekit.models.folder import load_model
+from guidekit.models.model import Model
+from guidekit.models.transformer import compile_blocks
+from guidekit.options import Options, option
+from guidekit.plugin import Guidance
+from guidekit.registry import Registry
+from guidekit.sampling.loop import denoise
+from guidekit.sampling.plan import plans
+from guidekit.sampling.run import Run
+from guidekit.sampling.sample import sample
+from guidekit.sampling.settings import Settings
+from guidekit.sampling.step import Step
+from guidekit.terminal import progress
+from guidekit.training import presets
+from guidekit.training.denoiser import DenoiserTask
+from guidekit.training.loop import Trainer
+from guidekit.training.workspace import open_workspace
+
+# Five sentences to a story, of lengths like those of ROCStories.
+_LENGTHS = (8, 10, 12, 13, 15, 58)
+_SAMPLED_LENGTH, _SAMPLING_STEPS, _SCALE = 58, 4, 3.0
+_QUALITY_STEPS = (200, 64, 32, 16, 8)
+Figures = dict[str, Any]
+
+
+class _Limits(Options):
+    seconds: float = option(10.0, "least time for each measurement", low=0, high=600)
+
+
+def bench(
+    *,
+    preset: str = "small",
+    seconds: float = 10.0,
+    compile: bool = False,
+    scaling: bool = False,
+    quality: bool = False,
+    device: str = "auto",
+) -> dict[str, Figures]:
+    """Figures by section, for an untrained model of a preset's size on made-up tokens."""
+    seconds, place = _Limits(seconds=seconds).seconds, pick_device(device)
+    compile = compile or place.type == "cuda"
+    recipe = presets.merged(
+        "bench", presets.preset_sections(preset), {"training": {"compile": compile}}
+    )
+    name = torch.cuda.get_device_name(place) if place.type == "cuda" else "cpu"
+    bundled = load_model(device=device)
+    sections = {
+        "training": lambda: _training(recipe, bundled, device, seconds),
+        "sampling": lambda: _sampling(recipe, bundled, seconds),
+        "memory": lambda: {"peak_megabytes": _peak_bytes(place) / 2**20},
+    }
+    if scaling:
+        sections["over_importing_torch"] = whole_commands.start_up
+        sections["at_ten_times_the_size"] = lambda: whole_commands.growth(device)
+    if quality:
+        sections["by_steps"] = lambda: _by_steps(bundled)
+    about = {"device": name, "threads": torch.get_num_threads(), "torch": torch.__version__}
+    results = {"run": about | {"preset": preset, "compiled": compile}}
+    with progress("Measuring", len(sections)) as advance:
+        for section, measure in sections.items():
+            advance(0, section)
+            results[section] = measure()
+            advance()
+    return results
+
+
+def _sizes(recipe: presets.Recipe, bundled: Model) -> tuple[Any, int, int, int]:
+    return recipe.model, recipe.data.vocabulary, len(bundled.labels), recipe.data.max_length
+
+
+def _training(recipe: presets.Recipe, bundled: Model, device: str, seconds: float) -> Figures:
+    config, labels = recipe.training, bundled.labels
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        write_splits(folder, _made_up(recipe.data.vocabulary, len(labels)))
+        splits = (Split(folder, name, len(labels)) for name in ("train", "validation"))
+        corpus = Corpus(folder, labels, "", [], *splits)
+        network = Denoiser(*_sizes(recipe, bundled))
+        network.table.requires_grad_(not config.freeze_embeddings)
+        task = DenoiserTask(network, bundled.tokenizer, corpus, recipe.sections())
+        with open_workspace(folder / "run", task.kind, False, device) as workspace:
+            trainer = Trainer(task, config, workspace)
+            plain = baselines.Plain(*_sizes(recipe, bundled)).to(trainer.device)
+            mixed = (_mixed_batch(corpus, recipe, seed, trainer.device) for seed in count())
+
+            def ours() -> float:
+                before = trainer.state.position.tokens
+                for _ in range(3):  # enough batches to meet self-conditioning at its usual share
+                    trainer.step()
+                return trainer.state.position.tokens - before
+
+            def theirs() -> float:
+                tokens, vectors, real = next(mixed)
+                plain.train_step(tokens, vectors)
+                return real
+
+            speed = rates({"ours": ours, "plain": theirs}, seconds, trainer.device)
+    length = np.average(_LENGTHS, weights=_LENGTHS)
+    each = operations.training(
+        recipe.model,
+        recipe.data.vocabulary,
+        length,
+        config.self_conditioning,
+        config.freeze_embeddings,
+    )
+    return _against(speed["ours"], speed["plain"], each, trainer.device, trainer.bf16, seconds)
+
+
+def _made_up(vocabulary: int, labels: int) -> Iterator[tuple[str, list[int], list[float], int]]:
+    rng = np.random.default_rng(0)
+    for length in _LENGTHS * 4096:
+        tokens, vector = rng.integers(vocabulary, size=length), rng.dirichlet(np.ones(labels))
+        yield "train", tokens.tolist(), vector.tolist(), int(length == max(_LENGTHS))
+
+
+def _mixed_batch(
+    corpus: Corpus, recipe: presets.Recipe, seed: int, device: torch.device
+) -> tuple[torch.Tensor, torch.Tensor, int]:
+    """The original's batch of 60 or so texts of any lengths, and its number of real tokens."""
+    generator, rows = torch.Generator().manual_seed(seed), 11 * len(_LENGTHS)
+    tokens = torch.randint(recipe.data.vocabulary, (rows, max(_LENGTHS)), generator=generator)
+    vectors = torch.tensor(corpus.train.labels[:rows])
+    return tokens.to(device), vectors.to(device), 11 * sum(_LENGTHS)
+
+
+def _sampling(recipe: presets.Recipe, bundled: Model, seconds: float) -> Figures:
+    device, labels = bundled.device, bundled.labels
+    network = Denoiser(*_sizes(recipe, bundled)).to(device)
+    model = Model("bench", network, bundled.tokenizer, labels, bundled.statistics, True)
+    if recipe.training.compile:
+        compile_blocks(network)
+    plain = baselines.Plain(*_sizes(recipe, bundled)).to(device).eval()
+
+    def work(scale: float, rows: int, length: int, by_hand: bool = False) -> Any:
+        settings = Settings(n=rows, length=length, steps=_SAMPLING_STEPS)
+        run = Run(model, settings, [Registry().create("cfg", Guidance, scale=scale)])
+        batch = list(plans(run, None, None)[1])
+
+        def once() -> float:
+            baselines.by_hand(run, batch, scale) if by_hand else denoise(Step(run, batch))
+            return rows * length * _SAMPLING_STEPS
+
+        return once
+
+    rows = 64 if device.type == "cpu" else 1024
+
+    def theirs() -> float:
+        plain.sample(torch.rand(rows, len(labels), device=device), _SAMPLING_STEPS)
+        return rows * _SAMPLED_LENGTH * _SAMPLING_STEPS
+
+    works = {
+        "cfg": work(_SCALE, rows, _SAMPLED_LENGTH),
+        "conditional": work(1, rows, _SAMPLED_LENGTH),
+        "plain": theirs,
+        "hooks": work(_SCALE, 64, 12),
+        "by hand": work(_SCALE, 64, 12, by_hand=True),
+    }
+    speed = rates(works, seconds, device)
+    each = 2 * operations.forward(recipe.model, recipe.data.vocabulary, _SAMPLED_LENGTH)
+    return _against(
+        speed["cfg"], speed["plain"], each, device, uses_bf16(device, "auto"), seconds
+    ) | {
+        "cfg_over_conditioning": speed["conditional"] / speed["cfg"],
+        "hooks_over_hand_written": speed["by hand"] / speed["hooks"],
+    }
+
+
+def _against(
+    ours: float, plain: float, each: float, device: torch.device, bf16: bool, seconds: float
+) -> Figures:
+    most = ceiling(device, bf16, seconds)
+    return {
+        "precision": "bf16" if bf16 else "fp32",
+        "ceiling_gflops": most / 1e9,
+        "tokens_per_second": ours,
+        "mflop_per_token": float(each) / 1e6,
+        "share_of_ceiling": float(ours * each / most),
+        "times_the_baseline": ours / plain,
+    }
+
+
+def _by_steps(model: Model) -> Figures:
+    """The gain from fewer steps than the original's 200, beside what it does to the texts."""
+    figures, seconds = {}, []
+    for steps in _QUALITY_STEPS:
+        started = time.perf_counter()
+        samples = list(sample(model=model, schedule="stepped", n=128, steps=steps))
+        seconds.append(time.perf_counter() - started)
+        scores = evaluate(samples, device=str(model.device))
+        figures[f"{steps}_steps_gain"] = seconds[0] / seconds[-1]
+        figures |= {
+            f"{steps}_steps_{k}": scores[k] for k in ("mse", "perplexity", "distinct_2", "words")
+        }
+    return figures
+
+
+def _peak_bytes(device: torch.device) -> int:
+    """Of the whole benchmark, with its baseline."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    import resource  # not on Windows
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )

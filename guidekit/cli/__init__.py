@@ -1,0 +1,115 @@
+"""The command line. A command imports torch only when it runs."""
+
+import logging
+import os
+import signal
+import sys
+from typing import Any, NoReturn
+
+import click
+
+from guidekit import __version__
+from guidekit.cli import (
+    bench,
+    check_plugin,
+    compare,
+    evaluate,
+    label,
+    new_plugin,
+    plugins,
+    prepare,
+    sample,
+    train,
+    train_classifier,
+    train_judge,
+)
+from guidekit.errors import GuidekitError, out_of_memory, reason
+from guidekit.processes import is_main
+from guidekit.terminal import printable
+
+_COMMANDS = (
+    sample,
+    compare,
+    evaluate,
+    plugins,
+    new_plugin,
+    check_plugin,
+    label,
+    prepare,
+    train,
+    train_classifier,
+    train_judge,
+    bench,
+)
+_LESS_MEMORY = {
+    "sample": "lower --batch-size",
+    "compare": "lower --batch-size",
+    "train": "lower --batch-tokens",
+    "train-classifier": "lower batch_tokens in --config",
+    "bench": "choose a smaller --preset",
+}
+
+
+class _Lines(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if is_main():
+            prefix = "warning: " if record.levelno >= logging.WARNING else ""
+            click.echo(prefix + printable(record.getMessage()), err=True)
+
+
+class _Program(click.Group):
+    """Turns each fault that a user can mend into one line."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+    def main(self, *args: Any, **extra: Any) -> NoReturn:
+        extra["standalone_mode"] = False
+        try:
+            sys.exit(super().main(*args, **extra) or 0)
+        except click.exceptions.NoArgsIsHelpError as error:
+            error.show()
+            sys.exit(error.exit_code)
+        except click.ClickException as error:
+            _fail(error.format_message(), error.exit_code)
+        except click.Abort:
+            _fail("interrupted", 128 + signal.SIGINT)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise
+        except Exception as error:
+            if os.environ.get("GUIDEKIT_TRACEBACK"):
+                raise
+            if out_of_memory(error):
+                advice = _LESS_MEMORY.get(str(ctx.invoked_subcommand), "try --device cpu")
+                _fail(f"out of memory; {advice}")
+            if isinstance(error, OSError):
+                _fail(f"{error.filename or 'cannot write'}: {error.strerror or reason(error)}")
+            if isinstance(error, GuidekitError):
+                _fail(str(error))
+            raise
+
+
+def _fail(message: str, status: int = 1) -> NoReturn:
+    click.echo(f"error: {printable(message)}", err=True)
+    sys.exit(status)
+
+
+@click.group(
+    "guidekit",
+    cls=_Program,
+    commands=[module.command for module in _COMMANDS],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(__version__)
+def main() -> None:
+    """Steer diffusion language models, and compare guidance methods.
+
+    Start with: guidekit sample --guidance cfg --schedule stepped
+    """
+    log = logging.getLogger("guidekit")
+    log.handlers = [_Lines()]
+    log.setLevel(logging.INFO)

@@ -1,0 +1,25 @@
+import json
+from typing import Any
+
+import click
+
+import guidekit
+from guidekit.cli import flags
+
+
+@click.command("eval")
+@click.argument("samples", metavar="FILE")
+@flags.judge
+@flags.metric
+@flags.plugin
+@flags.device
+@flags.as_json
+def command(as_json: bool, **options: Any) -> None:
+    """Score a file of texts and targets, from any system."""
+    from guidekit.evaluation.tables import print_evaluation
+
+    result = guidekit.evaluate(**flags.given(options))
+    if as_json:
+        click.echo(json.dumps(result))
+    else:
+        print_evaluation(result)

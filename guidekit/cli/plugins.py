@@ -1,0 +1,55 @@
+import json
+from typing import Any
+
+import click
+
+import guidekit
+from guidekit.cli import flags
+from guidekit.options import as_text
+from guidekit.terminal import printable
+
+_COMBINES = "combines the branches, which only one method of a run may do"
+
+
+@click.command("plugins")
+@click.argument("name", required=False)
+@flags.plugin
+@flags.as_json
+def command(name: str | None, plugins: tuple[str, ...], as_json: bool) -> None:
+    """List the methods, schedules and metrics, with their options."""
+    found = guidekit.list_plugins(name, plugins=plugins)
+    if as_json:
+        click.echo(json.dumps(found, indent=1))
+        return
+    for line in _in_brief(found) if name is None else _in_full(found[0]):
+        click.echo(printable(line))
+
+
+def _in_brief(plugins: list[dict[str, Any]]) -> list[str]:
+    lines, kind = [], None
+    for plugin in plugins:
+        if plugin["kind"] != kind:
+            kind = plugin["kind"]
+            lines += ["", f"{kind.capitalize()}s"]
+        name, summary = (
+            plugin["name"] + "*" * plugin["combines"],
+            plugin["description"].split("\n")[0],
+        )
+        lines.append(f"  {name:<12} {summary}")
+        if options := [_with_default(*item) for item in plugin["options"].items()]:
+            lines.append(" " * 17 + " ".join(options))
+    return [*lines[1:], "", f"* {_COMBINES}. More: guidekit plugins NAME"]
+
+
+def _in_full(plugin: dict[str, Any]) -> list[str]:
+    lines = [f"{plugin['name']}: a {plugin['kind']} from {plugin['origin']}", ""]
+    lines += plugin["description"].splitlines() + [f"It {_COMBINES}."] * plugin["combines"]
+    for key, about in plugin["options"].items():
+        lines += ["", f"  {_with_default(key, about)}  ({about['type']})", f"      {about['help']}"]
+    return lines
+
+
+def _with_default(key: str, about: dict[str, Any]) -> str:
+    if "default" not in about:
+        return f"{key}=NEEDED"
+    return f"{key}={'' if about['default'] is None else as_text(about['default'])}"

@@ -1,0 +1,18 @@
+from typing import Any
+
+import click
+
+import guidekit
+from guidekit.cli import flags
+
+
+@click.command("train")
+@click.option("--preset", metavar="tiny|small|base|paper", help="small unless given.")
+@flags.config
+@click.option("--init", metavar="builtin|DIR|HUB_ID", help="Fine-tune this model.")
+@click.option("--freeze-embeddings", is_flag=True, help="Keep the table, for an ensemble.")
+@click.option("--batch-tokens", type=int, metavar="N", help="Most tokens in a batch.")
+@flags.training
+def command(**options: Any) -> None:
+    """Train a model on labelled files or a prepared corpus."""
+    flags.report_training(guidekit.train(**flags.given(options)))

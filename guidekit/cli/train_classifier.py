@@ -1,0 +1,15 @@
+from typing import Any
+
+import click
+
+import guidekit
+from guidekit.cli import flags
+
+
+@click.command("train-classifier")
+@flags.model
+@flags.config
+@flags.training
+def command(**options: Any) -> None:
+    """Train a classifier on a model's noised embeddings."""
+    flags.report_training(guidekit.train_classifier(**flags.given(options)))

@@ -1,0 +1,1 @@
+"""Noise schedules, training objectives and the update rule."""

@@ -1,0 +1,53 @@
+"""Noise schedules. Each gives the ratio alpha/sigma at a progress from 0 (noise) to 1 (text).
+
+The state is x_t = alpha·x0 + sigma·noise with alpha² + sigma² = 1, so the ratio fixes both.
+"""
+
+from collections.abc import Callable
+from functools import cache
+
+import torch
+from torch import Tensor
+
+_SQRT_STEPS = 2000
+
+
+def band(progress: Tensor) -> Tensor:
+    """Stays where context matters: unit-norm embeddings can be read alone above about 6."""
+    return 5 * progress + 2 * progress**10
+
+
+def sqrt(progress: Tensor) -> Tensor:
+    """Diffusion-LM's 2,000 steps (Li et al., 2205.14217)."""
+    index = ((1 - progress) * _SQRT_STEPS).long().clamp(max=_SQRT_STEPS - 1)
+    return _sqrt_ratios(progress.device)[index]
+
+
+@cache
+def _sqrt_ratios(device: torch.device) -> Tensor:
+    time = torch.linspace(0, 1, _SQRT_STEPS + 1, dtype=torch.float64)
+    curve = 1 - (time + 1e-4).sqrt()
+    betas = (1 - curve[1:] / curve[:-1]).clamp(max=0.999)  # the curve ends below 0
+    alpha_squared = (1 - betas).cumprod(0)
+    return (alpha_squared / (1 - alpha_squared)).sqrt().float().to(device)
+
+
+NOISE_SCHEDULES: dict[str, Callable[[Tensor], Tensor]] = {"band": band, "sqrt": sqrt}
+
+
+def alpha_sigma(ratio: Tensor) -> tuple[Tensor, Tensor]:
+    sigma = (1 + ratio**2).rsqrt()
+    return ratio * sigma, sigma
+
+
+def noised(x0: Tensor, ratio: Tensor, noise: Tensor) -> Tensor:
+    """x_t for (rows, length, dimensions) embeddings and one ratio a row."""
+    alpha, sigma = alpha_sigma(ratio[:, None, None])
+    return alpha * x0 + sigma * noise
+
+
+def log_likelihood(x_t: Tensor, ratio: Tensor, embeddings: Tensor) -> Tensor:
+    """log p(x_t | token) for each token of unit norm, up to a constant: alpha/sigma² · x_t·e."""
+    alpha, sigma = alpha_sigma(ratio[:, None, None])
+    with torch.autocast(x_t.device.type, enabled=False):
+        return (alpha / sigma**2 * x_t) @ embeddings.T

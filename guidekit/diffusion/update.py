@@ -1,0 +1,49 @@
+"""The rule that moves a state to the next noise level."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+from torch import Tensor
+
+from guidekit.diffusion.prediction import Prediction
+
+
+@dataclass(frozen=True)
+class Level:
+    """x_t = alpha·x0 + sigma·noise."""
+
+    alpha: float
+    sigma: float
+
+    @classmethod
+    def at(cls, ratio: float) -> Self:
+        sigma = (1 + ratio**2) ** -0.5
+        return cls(ratio * sigma, sigma)
+
+    @property
+    def ratio(self) -> float:
+        return self.alpha / self.sigma
+
+
+@dataclass(frozen=True)
+class Move:
+    """The next state is `mean + deviation·noise`.
+
+    `variance` is that of an ancestral step, whatever eta is: the natural size of a gradient step.
+    """
+
+    mean: Tensor
+    deviation: float
+    variance: float
+
+
+UpdateRule = Callable[[Tensor, Prediction, Level, Level, float], Move]
+
+
+def ddim(x_t: Tensor, prediction: Prediction, now: Level, after: Level, eta: float) -> Move:
+    """Song et al., 2010.02502. It is ancestral sampling at eta 1, and adds no noise at 0."""
+    direction = (x_t - now.alpha * prediction.noise_x0) / now.sigma
+    fresh = 1 - (now.ratio / after.ratio) ** 2
+    mean = after.alpha * prediction.x0 + after.sigma * (1 - eta**2 * fresh) ** 0.5 * direction
+    return Move(mean, eta * after.sigma * fresh**0.5, after.sigma**2 * fresh)

@@ -1,0 +1,62 @@
+"""How far guidance takes a text from the embeddings of real tokens, step by step."""
+
+import time
+
+import torch
+from torch import Tensor
+
+from guidekit.diffusion.prediction import Prediction
+from guidekit.models.model import Model
+from guidekit.plugin import Guidance
+from guidekit.sampling.run import Run
+from guidekit.sampling.step import Step
+
+_REAL_TOKENS = 2048
+
+
+class Drift(Guidance):
+    """An observer. It keeps each text's mean distance, at each step, in `x0` and `state`."""
+
+    def start(self, run: Run) -> None:
+        self.run, self.seconds = run, 0.0
+        self._by_text: dict[int, Tensor] = {}
+
+    def observe(self, step: Step, prediction: Prediction, state: Tensor) -> None:
+        started = time.perf_counter()
+        x0, state = prediction.x0[:: step.slots], state[:: step.slots]
+        both = distance(step.model, x0, 1.0), distance(step.model, state, step.next_level.alpha)
+        step.store.setdefault("steps", []).append(torch.stack(both, -1))
+        self.seconds += time.perf_counter() - started
+        if step.last:
+            self._by_text |= zip(
+                step.indices, torch.stack(step.store["steps"], 1).cpu(), strict=True
+            )
+
+    def result(self) -> dict[str, list[float]]:
+        """The means by step, and each text's mean over the steps."""
+        texts = torch.stack([self._by_text[index] for index in sorted(self._by_text)])
+        x0, state = texts.unbind(-1)
+        return {
+            "x0": x0.mean(0).tolist(),
+            "state": state.mean(0).tolist(),
+            "real_state": self._real(),
+            "x0_by_text": x0.mean(1).tolist(),
+            "state_by_text": state.mean(1).tolist(),
+        }
+
+    def _real(self) -> list[float]:
+        """Real text noised as much. The distance is by token, so only their frequencies matter."""
+        model, generator = self.run.model, torch.Generator().manual_seed(0)
+        frequencies = model.network.log_frequency.exp().cpu()
+        tokens = frequencies.multinomial(_REAL_TOKENS, replacement=True, generator=generator)
+        x0 = model.embeddings[tokens.view(-1, 32)]
+        noise = torch.randn(x0.shape, generator=generator).to(model.device)
+        return [
+            distance(model, level.alpha * x0 + level.sigma * noise, level.alpha).mean().item()
+            for level in self.run.levels[1:]
+        ]
+
+
+def distance(model: Model, x: Tensor, alpha: float) -> Tensor:
+    """Each row's mean distance to the nearest embeddings, which are scaled by alpha."""
+    return (x - alpha * model.embeddings[model.nearest(x / alpha)]).norm(dim=-1).mean(-1)

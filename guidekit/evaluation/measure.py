@@ -1,0 +1,67 @@
+"""What a metric is given and what it returns, with bootstrap intervals."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+RESAMPLES = 1000
+_WORD = re.compile(r"[^\W_]+(?:['’][^\W_]+)*")
+
+
+@dataclass(frozen=True)
+class Judged:
+    """Texts, with (texts, labels) arrays of their targets and of the judge's scores."""
+
+    texts: list[str]
+    targets: np.ndarray
+    scores: np.ndarray
+    labels: list[str]
+
+    @cached_property
+    def words(self) -> list[list[str]]:
+        """Each text's words, without punctuation, and without the UNK of word-level models."""
+        return [[word for word in _WORD.findall(text) if word != "UNK"] for text in self.texts]
+
+
+class Measure:
+    """sum(totals) / sum(counts) over the texts, or the exponential of that.
+
+    With no `counts` it is the mean of `totals`. Kept by text, any measure can be resampled.
+    """
+
+    def __init__(
+        self, totals: ArrayLike, counts: ArrayLike | None = None, exponential: bool = False
+    ) -> None:
+        self.totals, self.exponential = np.asarray(totals, float), exponential
+        self.counts = np.ones_like(self.totals) if counts is None else np.asarray(counts, float)
+
+    @property
+    def value(self) -> float:
+        """NaN where there is nothing to count, such as the pairs of one-word texts."""
+        return self._over(slice(None))
+
+    @cached_property
+    def replicates(self) -> np.ndarray:
+        """The value on resampled texts. Measures of equally many texts share the draws."""
+        rng, n = np.random.default_rng(0), len(self.totals)
+        return np.array([self._over(rng.integers(n, size=n)) for _ in range(RESAMPLES)])
+
+    def _over(self, rows: slice | np.ndarray) -> float:
+        count = self.counts[rows].sum()
+        mean = self.totals[rows].sum() / count if count else np.nan
+        return float(np.exp(mean) if self.exponential else mean)
+
+
+def estimate(measure: Measure, minus: Measure | None = None) -> dict[str, Any]:
+    """A value, or a paired difference, with its 95% interval, as JSON values."""
+    value, replicates = measure.value, measure.replicates
+    if minus is not None:
+        value, replicates = value - minus.value, replicates - minus.replicates
+    if not np.isfinite(value):
+        return {"value": None, "low": None, "high": None}
+    low, high = np.nanquantile(replicates, [0.025, 0.975]).tolist()
+    return {"value": value, "low": low, "high": high}

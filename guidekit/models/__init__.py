@@ -1,0 +1,1 @@
+"""The networks, the judges, and their folders on disk."""

@@ -1,0 +1,131 @@
+"""The one denoiser: from a noised text to its tokens, or to its clean embeddings."""
+
+import os
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from guidekit.diffusion.noise import NOISE_SCHEDULES, log_likelihood
+from guidekit.errors import GuidekitError
+from guidekit.models.transformer import Transformer
+from guidekit.options import Options, option
+
+
+class Shape(Options):
+    """The size of a transformer."""
+
+    width: int = option(256, "size of the hidden state", low=8, high=4096)
+    layers: int = option(6, "transformer blocks", low=1, high=64)
+    heads: int = option(4, "attention heads", low=1, high=64)
+    mlp: int = option(3, "the MLP's size, in widths", low=1, high=8)
+
+    def validate(self) -> None:
+        if self.width % (2 * self.heads):
+            raise GuidekitError("width must be a multiple of twice the heads")
+
+
+class Architecture(Shape):
+    embedding: int = option(64, "dimensions of the space that is noised", low=2, high=1024)
+    predicts: Literal["tokens", "x0"] = option("tokens", "x0 is Diffusion-LM's objective")
+    noise: Literal["band", "sqrt"] = option("band", "the noise schedule")
+    condition_at: Literal["norm", "input", "token"] = option("norm", "where the label enters")
+    condition_width: int = option(128, "hidden size of the label's MLP", low=1, high=4096)
+
+
+class Denoiser(nn.Module):
+    """`forward` gives features, which `logits` or `head` turns into a prediction."""
+
+    log_frequency: Tensor
+
+    def __init__(self, shape: Architecture, vocabulary: int, labels: int, max_length: int) -> None:
+        super().__init__()
+        self.shape, self.max_length = shape, max_length
+        self.has_logits, self.ratio = shape.predicts == "tokens", NOISE_SCHEDULES[shape.noise]
+        width, hidden = shape.width, shape.condition_width
+        self.table = nn.Parameter(torch.randn(vocabulary, shape.embedding))
+        self.register_buffer("log_frequency", torch.zeros(vocabulary))
+        self.wide = os.environ.get("WIDE", "1") == "1"
+        self.narrow = nn.Linear(shape.embedding, width, bias=False)
+        self.state_in = nn.Linear(shape.embedding, width, bias=False)
+        self.previous_in = nn.Linear(shape.embedding, width, bias=False)
+        self.given = nn.Parameter(torch.zeros(width))
+        self.label_in = nn.Linear(labels, hidden)
+        self.label_out = nn.Linear(hidden, width)
+        self.body = Transformer(width, shape.layers, shape.heads, shape.mlp, max_length)
+        self.head = nn.Linear(width, vocabulary if self.has_logits else shape.embedding)
+        self.gain = nn.Parameter(torch.full((width,), 0.2))
+        nn.init.zeros_(self.previous_in.weight)
+        nn.init.normal_(self.label_in.weight)
+        if self.has_logits:
+            nn.init.normal_(self.state_in.weight, std=0.2 * shape.embedding**-0.5)
+
+    def embeddings(self) -> Tensor:
+        """(vocabulary, dimensions). They have unit norm in a model that predicts tokens."""
+        return functional.normalize(self.table, dim=-1) if self.has_logits else self.table
+
+    def forward(
+        self,
+        x_t: Tensor,
+        ratio: Tensor,
+        condition: Tensor,
+        previous: Tensor | None = None,
+        known: Tensor | None = None,
+        skip_layers: tuple[int, ...] = (),
+    ) -> Tensor:
+        """(rows, length, width) features.
+
+        `ratio` is each row's alpha/sigma, and a `condition` of zeros means no label. `previous` is
+        an earlier x0, or zeros. `known` holds the tokens that are given, and is negative elsewhere.
+        """
+        gain = self.shape.embedding**0.5 if self.has_logits else 1.0
+        x = self.state_in(x_t)
+        if previous is not None:
+            x = x + self.previous_in(gain * previous)
+        if self.has_logits:
+            with torch.set_grad_enabled(
+                (torch.is_grad_enabled() and not self.training)
+                or (not self.wide and self.table.requires_grad)
+            ):
+                guess = (
+                    log_likelihood(x_t, ratio, self.embeddings()) + self.log_frequency
+                ).softmax(-1)
+            if self.wide:
+                x = x + self.shape.width**0.5 * (guess @ self.head.weight)
+            else:
+                x = x + self.narrow(gain * (guess @ self.embeddings()))
+        if known is not None:
+            x = torch.where((known < 0)[..., None], x, self._clean(known.clamp(min=0)))
+        label, at = (
+            self.label_out(functional.silu(self.label_in(condition))),
+            self.shape.condition_at,
+        )
+        if at == "input":
+            x = x + label[:, None]
+        in_norms, as_token = (label if at == "norm" else None), (label if at == "token" else None)
+        return self.gain * self.body(x, ratio, in_norms, as_token, skip_layers)
+
+    def _clean(self, tokens: Tensor) -> Tensor:
+        if self.has_logits:
+            return self.given + self.shape.width**0.5 * functional.embedding(
+                tokens, self.head.weight
+            )
+        return self.given + self.state_in(functional.embedding(tokens, self.table))
+
+    def logits(
+        self, features: Tensor, x_t: Tensor, ratio: Tensor, temperature: float = 1
+    ) -> Tensor:
+        """The network's prior for each token, from its context, times the exact likelihood."""
+        prior = functional.linear(
+            features / temperature, self.head.weight, self.head.bias / temperature
+        )
+        return log_likelihood(x_t, ratio, self.embeddings()) + prior
+
+    def x0(self, features: Tensor, x_t: Tensor, ratio: Tensor, temperature: float = 1) -> Tensor:
+        """The expected clean embeddings, in fp32."""
+        if not self.has_logits:
+            return self.head(features).float()
+        probabilities = self.logits(features, x_t, ratio, temperature).softmax(-1)
+        with torch.autocast(x_t.device.type, enabled=False):
+            return probabilities @ self.embeddings()

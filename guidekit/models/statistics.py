@@ -1,0 +1,65 @@
+"""What a model remembers of its training data: how long the texts were, and how labelled."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+UNITS = ("sentence", "story")
+
+
+@dataclass(frozen=True)
+class UnitStatistics:
+    """The sentences, or the stories, of a corpus.
+
+    `lengths[n]` counts the texts of n tokens, and `counts[label]` those with that label on top.
+    `targets[label]` holds label vectors of such texts, evenly spaced from the least clear to the
+    clearest.
+    """
+
+    lengths: list[int]
+    counts: dict[str, int]
+    targets: dict[str, list[dict[str, float]]]
+
+
+def summarise(
+    lengths: np.ndarray, vectors: np.ndarray, units: np.ndarray, labels: list[str]
+) -> dict[str, Any]:
+    """The statistics of each unit that occurs, as JSON values."""
+    top, clarity = vectors.argmax(1), vectors.max(1)
+    quantiles = min(64, max(2, 256 // len(labels)))
+    statistics = {}
+    for code, unit in enumerate(UNITS):
+        counts, targets = {}, {}
+        for place, label in enumerate(labels):
+            rows = np.flatnonzero((units == code) & (top == place))
+            if len(rows):
+                rows = rows[np.argsort(clarity[rows], kind="stable")]
+                chosen = rows[((np.arange(quantiles) + 0.5) / quantiles * len(rows)).astype(int)]
+                counts[label] = len(rows)
+                targets[label] = [_sparse(vectors[row], labels) for row in chosen]
+        if counts:
+            histogram = np.bincount(lengths[units == code]).tolist()
+            statistics[unit] = asdict(UnitStatistics(histogram, counts, targets))
+    return statistics
+
+
+def _sparse(vector: np.ndarray, labels: list[str]) -> dict[str, float]:
+    return {labels[i]: round(float(vector[i]), 5) for i in np.flatnonzero(vector >= 1e-5)}
+
+
+def read_statistics(
+    stored: dict[str, Any], labels: list[str], max_length: int
+) -> dict[str, UnitStatistics]:
+    """Raises ValueError, or its kin, unless the sampler can draw from all that is stored."""
+    units = {unit: UnitStatistics(**stored[unit]) for unit in UNITS if unit in stored}
+    for unit, about in units.items():
+        counts = [*about.lengths, *about.counts.values()]
+        usable = min(counts) >= 0 and sum(about.lengths[1:]) > 0 and sum(about.counts.values()) > 0
+        if not usable or about.lengths[0] or len(about.lengths) > max_length + 1:
+            raise ValueError(f"the counts of the {unit} statistics cannot be right")
+        if not all(about.targets[label] for label in about.counts) or set(about.counts) - {*labels}:
+            raise ValueError(f"the {unit} statistics do not match the labels")
+    if not units:
+        raise ValueError("it has no statistics")
+    return units

@@ -1,0 +1,100 @@
+"""The transformer that denoisers and noisy classifiers share."""
+
+import os
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+_MODULATION_RANK = 64
+_LEVEL_FEATURES = 16
+
+
+def norm(x: Tensor) -> Tensor:
+    return functional.layer_norm(x, x.shape[-1:])
+
+
+class Block(nn.Module):
+    """Attention with rotary positions, then an MLP. Each norm is shifted and scaled by row."""
+
+    def __init__(self, width: int, heads: int, mlp: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.mix = os.environ.get("MIX", "1") == "1"
+        self.neighbours = nn.Parameter(torch.randn(2, 1, width) * 0.3)
+        self.qkv = nn.Linear(width, 3 * width, bias=False)
+        self.out = nn.Linear(width, width, bias=False)
+        self.up = nn.Linear(width, mlp * width, bias=False)
+        self.down = nn.Linear(mlp * width, width, bias=False)
+        nn.init.zeros_(self.out.weight)
+        nn.init.zeros_(self.down.weight)
+
+    def forward(self, x: Tensor, modulation: Tensor, turn: Tensor) -> Tensor:
+        shift_1, scale_1, shift_2, scale_2 = modulation[:, :, None].unbind(1)
+        h = torch.addcmul(shift_1, norm(x), 1 + scale_1)
+        q, k, v = self.qkv(h).unflatten(-1, (3, self.heads, -1)).unbind(2)
+        q, k, v = (t.transpose(1, 2) for t in (_rotated(q, turn), _rotated(k, turn), v))
+        x = x + self.out(
+            functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+        )
+        h = torch.addcmul(shift_2, norm(x), 1 + scale_2)
+        if self.mix:
+            # The MLP also sees the two next tokens, which attention takes long to learn to fetch.
+            wide = functional.pad(h, (0, 0, 1, 1))
+            h = h + self.neighbours[0] * wide[:, :-2] + self.neighbours[1] * wide[:, 2:]
+        return x + self.down(functional.relu(self.up(h)).square())
+
+
+def _rotated(x: Tensor, turn: Tensor) -> Tensor:
+    """Rotary positions (Su et al., 2104.09864) on (rows, length, heads, dimensions)."""
+    (a, b), (cos, sin) = x.chunk(2, -1), turn.to(x.dtype)
+    return torch.cat([a * cos - b * sin, a * sin + b * cos], -1)
+
+
+class Transformer(nn.Module):
+    """Blocks over (rows, length, width) inputs, told the noise level and both ends of the text."""
+
+    def __init__(self, width: int, layers: int, heads: int, mlp: int, max_length: int) -> None:
+        super().__init__()
+        self.half_head = width // heads // 2
+        self.from_start = nn.Parameter(torch.randn(max_length, width) * 0.1)
+        self.to_end = nn.Parameter(torch.randn(max_length, width) * 0.1)
+        self.level = nn.Linear(2 * _LEVEL_FEATURES, width)
+        self.squeeze = nn.Linear(width, _MODULATION_RANK)
+        self.modulation = nn.Linear(_MODULATION_RANK, layers * 4 * width)
+        self.blocks = nn.ModuleList(Block(width, heads, mlp) for _ in range(layers))
+        nn.init.zeros_(self.modulation.weight)
+        nn.init.zeros_(self.modulation.bias)
+
+    def forward(
+        self,
+        x: Tensor,
+        ratio: Tensor,
+        in_norms: Tensor | None = None,
+        as_token: Tensor | None = None,
+        skip_layers: tuple[int, ...] = (),
+    ) -> Tensor:
+        """`in_norms` and `as_token` are two ways in for a (rows, width) condition."""
+        length = x.shape[1]
+        frequencies = 0.5 * torch.arange(1, _LEVEL_FEATURES + 1, device=x.device)
+        angles = ratio.log1p()[:, None] * frequencies
+        level = self.level(torch.cat([angles.cos(), angles.sin()], -1))
+        x = x + level[:, None] + self.from_start[:length] + self.to_end[:length].flip(0)
+        if as_token is not None:
+            x = torch.cat([as_token[:, None].to(x.dtype), x], 1)
+        squeezed = functional.silu(self.squeeze(level if in_norms is None else level + in_norms))
+        modulations = self.modulation(squeezed).unflatten(-1, (len(self.blocks), 4, -1)).unbind(1)
+        speeds = torch.logspace(0, -3, self.half_head, device=x.device)
+        angles = torch.arange(x.shape[1], device=x.device)[:, None, None] * speeds
+        turn = torch.stack([angles.cos(), angles.sin()])
+        for layer, (block, modulation) in enumerate(zip(self.blocks, modulations, strict=True)):
+            if layer not in skip_layers:
+                x = block(x, modulation, turn)
+        return norm(x[:, -length:])
+
+
+def compile_blocks(network: nn.Module) -> None:
+    """The blocks share one compiled program, whatever the batch's shape."""
+    for module in network.modules():
+        if isinstance(module, Block):
+            module.compile(dynamic=True)

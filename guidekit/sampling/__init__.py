@@ -1,0 +1,1 @@
+"""The hook points and the one sampling loop."""

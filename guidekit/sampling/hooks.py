@@ -1,0 +1,60 @@
+"""The sampling hooks, in the order in which they are called.
+
+A plugin implements a hook with a method of its name, and takes only the arguments it needs.
+"""
+
+from typing import TYPE_CHECKING
+
+import pluggy
+from torch import Tensor
+
+from guidekit.diffusion.prediction import Prediction
+from guidekit.diffusion.update import Move
+
+if TYPE_CHECKING:
+    from guidekit.sampling.run import Run
+    from guidekit.sampling.step import Branch, Step
+
+hookspec = pluggy.HookspecMarker("guidekit")
+
+
+@hookspec
+def start(run: "Run") -> None:
+    """Once a run: check the model, load what is needed, ask for more rows."""
+
+
+@hookspec
+def weight(step: "Step") -> float | None:
+    """A factor of this step's weight f."""
+
+
+@hookspec
+def branches(step: "Step") -> "dict[str, Branch] | None":
+    """Ask for predictions by name. All are made at the same state."""
+
+
+@hookspec
+def combine(step: "Step", predictions: dict[str, Prediction]) -> Prediction | None:
+    """Make one prediction of the plugin's own. If it asked for none, the plain one is used."""
+
+
+@hookspec
+def edit_prediction(
+    step: "Step", prediction: Prediction, predictions: dict[str, Prediction]
+) -> Prediction | None:
+    """Another prediction, or None to leave it."""
+
+
+@hookspec
+def edit_state(step: "Step", state: Tensor, move: Move) -> Tensor | None:
+    """Another next state, or None to leave it. `move` has its mean and deviation."""
+
+
+@hookspec
+def select(step: "Step", prediction: Prediction) -> Tensor | None:
+    """For each text, the (texts, slots) slots whose rows go on. Slot 0 is the text at the end."""
+
+
+@hookspec
+def observe(step: "Step", prediction: Prediction, state: Tensor) -> None:
+    """Read only."""

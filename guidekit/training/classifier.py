@@ -1,0 +1,107 @@
+"""Train a classifier on a model's noised embeddings."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from guidekit.data.batching import Batches
+from guidekit.data.corpus import Corpus
+from guidekit.data.preparing import CorpusOptions
+from guidekit.data.reading import Sources
+from guidekit.diffusion.noise import noised
+from guidekit.files import PathLike
+from guidekit.models.classifier import Classifier, save_classifier
+from guidekit.models.denoiser import Shape
+from guidekit.models.folder import load_model
+from guidekit.models.model import Model
+from guidekit.training import presets
+from guidekit.training.card import card
+from guidekit.training.config import RunLimits, TrainConfig
+from guidekit.training.loop import Trainer, TrainResult
+from guidekit.training.task import Randomness, Task
+from guidekit.training.workspace import open_workspace
+
+_PROGRESS = (0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.8, 1.0)
+_DEFAULTS: presets.Sections = {
+    "model": {"width": 96, "layers": 2, "heads": 2, "mlp": 2},
+    "training": {"batch_tokens": 2048, "learning_rate": 5e-3, "decay": 0.5, "ema": 0.99},
+}
+_EPOCHS, _LEAST_STEPS, _MOST_STEPS = 2, 300, 10_000
+
+
+class ClassifierTask(Task):
+    kind = "classifier"
+    network: Classifier
+
+    def __init__(self, model: Model, shape: Shape, corpus: Corpus, recipe: dict[str, Any]) -> None:
+        super().__init__()
+        self.corpus, self.recipe, self.ratio = corpus, recipe, model.network.ratio
+        self.network = Classifier(shape, model, corpus.labels)
+
+    def forward(self, tokens: Tensor, labels: Tensor, random: Randomness) -> Tensor:
+        logits = self._logits(tokens, random.spread(len(tokens)), random)
+        return cross_entropy(logits.float(), labels, reduction="none")
+
+    def _logits(self, tokens: Tensor, progress: Tensor, random: Randomness) -> Tensor:
+        x0, ratio = self.network.embeddings[tokens], self.ratio(progress)
+        return self.network(noised(x0, ratio, random.normal(*x0.shape)), ratio)
+
+    @torch.no_grad()
+    def report(self, held_out: Batches) -> dict[str, float]:
+        """The share of held-out rows whose top label is found, by progress from noise to text."""
+        batches = [held_out.load(rows) for rows in held_out.epoch(0, 0)[:32]]
+        accuracies = {}
+        for progress in _PROGRESS if batches else ():
+            random, hits = Randomness(held_out.device, 0), []
+            for tokens, labels in batches:
+                logits = self._logits(tokens, labels.new_full((len(tokens),), progress), random)
+                hits.append(logits.argmax(-1) == labels.argmax(-1))
+            accuracies[f"accuracy at progress {progress}"] = torch.cat(hits).float().mean().item()
+        return accuracies
+
+    def export(self, folder: Path, summary: dict[str, Any]) -> None:
+        usage = "guidekit sample --model MODEL --guidance classifier:path=DIR"
+        save_classifier(folder, self.network, card(self, summary, usage))
+
+
+def train_classifier(
+    data: Sources,
+    output: PathLike,
+    *,
+    model: PathLike = "builtin",
+    config: PathLike | Mapping[str, Any] | None = None,
+    steps: int | None = None,
+    seed: int | None = None,
+    max_minutes: float | None = None,
+    resume: bool = False,
+    device: str = "auto",
+) -> TrainResult:
+    """Train on labelled files or a corpus prepared for `model`, by default for two epochs."""
+    limits = RunLimits(steps=steps, seed=seed, max_minutes=max_minutes)
+    sections, where = presets.config_sections(config, ("model", "training"))
+    loaded = load_model(model, device="cpu")
+    with open_workspace(output, ClassifierTask.kind, resume, device) as workspace:
+        embeddings = workspace.kept("embeddings", loaded.fingerprint)
+        layers = [_DEFAULTS, workspace.saved, sections, {"training": limits.overrides()}]
+        shape = presets.section(Shape, "model", where, layers)
+        options = presets.section(TrainConfig, "training", where, layers)
+        corpus = workspace.corpus(
+            data, CorpusOptions(max_length=loaded.max_length), loaded.tokenizer
+        )
+        corpus.check_fits(loaded.max_length)
+        if not any("steps" in layer.get("training", {}) for layer in layers):
+            epochs = _EPOCHS * len(corpus.train.tokens) // options.batch_tokens
+            options.steps = min(max(epochs, _LEAST_STEPS), _MOST_STEPS)
+        torch.manual_seed(options.seed)
+        recipe = {
+            "embeddings": embeddings,
+            "corpus": corpus.fingerprint,
+            "model": workspace.kept("model", shape.values()),
+            "training": options.values(),
+        }
+        task = ClassifierTask(loaded, shape, corpus, recipe)
+        return Trainer(task, options, workspace).run(limits.max_minutes)

@@ -1,0 +1,90 @@
+"""Fit a judge to labelled texts."""
+
+import math
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from guidekit import files
+from guidekit.data.corpus import Corpus
+from guidekit.data.preparing import CorpusOptions
+from guidekit.data.reading import Sources, source_list
+from guidekit.errors import GuidekitError
+from guidekit.models.adapter import AdaptedEncoder
+from guidekit.models.judge import MOST_TOKENS, encode
+from guidekit.models.pretrained import load_pretrained
+from guidekit.models.weights import CARD, CONFIG, save_weights
+from guidekit.training.card import card
+from guidekit.training.config import RunLimits, TrainConfig
+from guidekit.training.loop import Trainer, TrainResult
+from guidekit.training.task import Randomness, Task
+from guidekit.training.workspace import open_workspace
+
+ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+_EPOCHS, _ROWS, _LEAST_STEPS = 2, 32, 100
+
+
+class JudgeTask(Task):
+    kind = "judge"
+    network: AdaptedEncoder
+
+    def __init__(self, encoder: Any, corpus: Corpus, recipe: dict[str, Any]) -> None:
+        super().__init__()
+        self.corpus, self.recipe = corpus, recipe
+        self.network = AdaptedEncoder(encoder, len(corpus.labels))
+
+    def forward(self, tokens: Tensor, labels: Tensor, random: Randomness) -> Tensor:
+        return cross_entropy(self.network(tokens).float(), labels, reduction="none")
+
+    def export(self, folder: Path, summary: dict[str, Any]) -> None:
+        save_weights(folder, {n: p for n, p in self.network.named_parameters() if p.requires_grad})
+        files.write_text(
+            folder / CARD, card(self, summary, "guidekit label FILE -o OUT --judge DIR")
+        )
+        header = {"labels": self.corpus.labels, "encoder": self.recipe["encoder"]}
+        files.write_header(folder / CONFIG, self.kind, header)
+
+
+def train_judge(
+    data: Sources,
+    output: files.PathLike,
+    *,
+    encoder: str | None = None,
+    steps: int | None = None,
+    seed: int | None = None,
+    max_minutes: float | None = None,
+    resume: bool = False,
+    device: str = "auto",
+) -> TrainResult:
+    """Fit a low-rank adapter on a Hugging Face text encoder, by default for two epochs."""
+    given = RunLimits(steps=steps, seed=seed, max_minutes=max_minutes)
+    if folders := [source for source in source_list(data) if Path(source).is_dir()]:
+        raise GuidekitError(f"{folders[0]} is a folder; a judge is trained on labelled files")
+    with open_workspace(output, JudgeTask.kind, resume, device) as workspace:
+        name = workspace.kept("encoder", encoder) or ENCODER
+        network, tokenizer = load_pretrained(name, "AutoModel", "the judge's encoder")
+        options = CorpusOptions(max_length=MOST_TOKENS)
+        corpus = workspace.corpus(data, options, partial(encode, tokenizer))
+        values = workspace.saved.get("training") or _defaults(len(corpus.train))
+        config = TrainConfig.create(values | given.overrides(), "train-judge")
+        torch.manual_seed(config.seed)
+        recipe = {"encoder": name, "corpus": corpus.fingerprint, "training": config.values()}
+        return Trainer(JudgeTask(network, corpus, recipe), config, workspace).run(given.max_minutes)
+
+
+def _defaults(rows: int) -> dict[str, Any]:
+    steps = max(_LEAST_STEPS, math.ceil(_EPOCHS * rows / _ROWS))
+    return {
+        "steps": steps,
+        "batch_rows": _ROWS,
+        "batch_tokens": 4096,
+        "optimiser": "adamw",
+        "learning_rate": 1.2e-3,
+        "warmup": steps // 10,
+        "decay": 0.8,
+        "ema": 0.99,
+    }

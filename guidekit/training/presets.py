@@ -1,0 +1,114 @@
+"""Presets, and the recipe that a preset, a config file and flags make together."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from guidekit import files
+from guidekit.data.preparing import CorpusOptions
+from guidekit.errors import GuidekitError, brief, listing
+from guidekit.models.denoiser import Architecture
+from guidekit.options import Options
+from guidekit.training.config import TrainConfig
+
+Sections = dict[str, dict[str, Any]]
+Kind = TypeVar("Kind", bound=Options)
+SECTIONS = ("data", "model", "training")
+
+# `small` is the options' defaults, and each other preset lists where it differs.
+PRESETS: dict[str, Sections] = {
+    "tiny": {
+        "data": {"vocabulary": 1024},
+        "model": {"width": 64, "layers": 2, "heads": 2, "embedding": 32, "condition_width": 64},
+        "training": {"steps": 600, "batch_tokens": 512, "learning_rate": 5e-3, "save_every": 200},
+    },
+    "small": {
+        "training": {"accumulate": 4},
+    },
+    "base": {
+        "data": {"vocabulary": 8192, "max_length": 128},
+        "model": {"width": 512, "layers": 12, "heads": 8, "mlp": 4, "condition_width": 512},
+        "training": {
+            "steps": 50_000,
+            "batch_tokens": 32_768,
+            "learning_rate": 1e-3,
+            "muon_rate": 5e-3,
+            "weight_decay": 0.05,
+            "warmup": 500,
+            "save_every": 2000,
+        },
+    },
+    "paper": {
+        "data": {"vocabulary": 11_043, "max_length": 64},
+        "model": {
+            "width": 768,
+            "layers": 12,
+            "heads": 12,
+            "mlp": 4,
+            "embedding": 128,
+            "predicts": "x0",
+            "noise": "sqrt",
+            "condition_at": "input",
+            "condition_width": 512,
+        },
+        "training": {
+            "steps": 400_000,
+            "batch_rows": 64,
+            "batch_tokens": 4096,
+            "optimiser": "adamw",
+            "learning_rate": 1e-4,
+            "weight_decay": 0,
+            "warmup": 0,
+            "decay": 1,
+            "ema": 0.9999,
+            "self_conditioning": 0,
+            "infill": 0,
+            "save_every": 5000,
+        },
+    },
+}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    data: CorpusOptions
+    model: Architecture
+    training: TrainConfig
+
+    def sections(self) -> Sections:
+        return {name: getattr(self, name).values() for name in SECTIONS}
+
+
+def preset_sections(name: str) -> Sections:
+    if name not in PRESETS:
+        raise GuidekitError(f"no preset {brief(name)}; presets: {listing(PRESETS)}")
+    return PRESETS[name]
+
+
+def config_sections(
+    config: files.PathLike | Mapping[str, Any] | None, names: Sequence[str] = SECTIONS
+) -> tuple[Sections, str]:
+    """The tables of a TOML file or a mapping, and the words that name it in a message."""
+    if config is None or isinstance(config, Mapping):
+        sections, where = dict(config or {}), "config"
+    else:
+        sections, where = files.read_toml(config), str(config)
+    for name, table in sections.items():
+        if name not in names or not isinstance(table, Mapping):
+            tables = listing(f"[{name}]" for name in names)
+            raise GuidekitError(f"{where}: {brief(name)} is not one of the tables {tables}")
+    return sections, where
+
+
+def section(kind: type[Kind], name: str, where: str, layers: Sequence[Mapping[str, Any]]) -> Kind:
+    """One section's options from several layers, of which the later win."""
+    values = dict(item for layer in layers for item in layer.get(name, {}).items())
+    return kind.create(values, f"{where} [{name}]")
+
+
+def merged(where: str, *layers: Mapping[str, Any]) -> Recipe:
+    return Recipe(
+        section(CorpusOptions, "data", where, layers),
+        section(Architecture, "model", where, layers),
+        section(TrainConfig, "training", where, layers),
+    )

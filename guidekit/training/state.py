@@ -1,0 +1,128 @@
+"""All that a training run changes, and its checkpoint."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save
+from torch import Tensor, nn
+
+from guidekit import files
+from guidekit.training.config import TrainConfig
+from guidekit.training.muon import Muon
+from guidekit.training.task import Task
+
+CHECKPOINT = "checkpoint.safetensors"
+
+
+@dataclass
+class Position:
+    """How far a run is. The data order and all noise follow from `batches` and the seed."""
+
+    step: int = 0
+    batches: int = 0
+    tokens: int = 0
+    seconds: float = 0.0
+
+
+class TrainState:
+    """The trained weights, their moving average, the optimisers and the position."""
+
+    def __init__(self, task: Task, config: TrainConfig, bf16: bool) -> None:
+        self.task, self.config, self.position = task, config, Position()
+        self.weights = {n: p for n, p in task.network.named_parameters() if p.requires_grad}
+        self.average = {name: weight.detach().clone() for name, weight in self.weights.items()}
+        in_blocks = {n for n, p in self.weights.items() if _is_block_matrix(n, p)}
+        matrices = [p for name, p in self.weights.items() if name in in_blocks]
+        groups: list[dict[str, Any]] = [
+            {
+                "params": [p for n, p in self.weights.items() if n not in in_blocks],
+                "weight_decay": 0,
+            }
+        ]
+        self.optimisers: list[torch.optim.Optimizer] = []
+        if config.optimiser == "muon":
+            dtype = torch.bfloat16 if bf16 else torch.float32
+            self.optimisers.append(Muon(matrices, config.muon_rate, config.weight_decay, dtype))
+        else:
+            groups.append({"params": matrices, "weight_decay": config.weight_decay})
+        self.optimisers.append(
+            torch.optim.AdamW(groups, config.learning_rate, betas=(0.9, 0.99), fused=True)
+        )
+
+    @torch.no_grad()
+    def update(self) -> None:
+        """Take one optimiser step from the gradients that have built up."""
+        step, weights = self.position.step, list(self.weights.values())
+        nn.utils.clip_grad_norm_(weights, 1.0, foreach=True)
+        for optimiser in self.optimisers:
+            for group in optimiser.param_groups:
+                group["lr"] = optimiser.defaults["lr"] * self.config.rate(step)
+            optimiser.step()
+            optimiser.zero_grad()
+        # A short memory at first, or the average would hold on to the random start.
+        decay = min(self.config.ema, step / (step + 10))
+        torch._foreach_lerp_(list(self.average.values()), [w.data for w in weights], 1 - decay)
+        self.position.step += 1
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Put the average in the network for a while."""
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    def _swap(self) -> None:
+        for name, weight in self.weights.items():
+            weight.data, self.average[name] = self.average[name], weight.data
+
+    def save(self, folder: Path) -> None:
+        tensors = {f"weights/{name}": weight.data for name, weight in self.weights.items()}
+        tensors |= {f"average/{name}": weight for name, weight in self.average.items()}
+        tensors |= {f"fixed/{name}": value for name, value in self.task.fixed().items()}
+        for name, state in self._optimiser_states():
+            tensors |= {f"optimiser/{name}/{key}": value for key, value in state.items()}
+        header = {"format_version": files.FORMAT_VERSION, "kind": f"{self.task.kind} checkpoint"}
+        header |= {"position": asdict(self.position), "recipe": self.task.recipe}
+        with files.replacing(folder / CHECKPOINT) as scratch:
+            scratch.write_bytes(save(tensors, {"guidekit": json.dumps(header)}))
+
+    def restore(self, folder: Path) -> None:
+        with files.undamaged(folder / CHECKPOINT):
+            self.position = Position(**read_checkpoint_header(folder, self.task.kind)["position"])
+            tensors: dict[str, Tensor] = load_file(folder / CHECKPOINT)
+            for name, weight in self.weights.items():
+                weight.data.copy_(tensors[f"weights/{name}"])
+                self.average[name].copy_(tensors[f"average/{name}"])
+            for name, value in self.task.fixed().items():
+                value.copy_(tensors[f"fixed/{name}"])
+            for name, state in self._optimiser_states():
+                for key, value in tensors.items():
+                    if key.startswith(f"optimiser/{name}/"):
+                        device = self.weights[name].device
+                        state[key.rpartition("/")[2]] = value.to(device, copy=True)
+
+    def _optimiser_states(self) -> Iterator[tuple[str, dict[str, Tensor]]]:
+        names = {weight: name for name, weight in self.weights.items()}
+        for optimiser in self.optimisers:
+            for group in optimiser.param_groups:
+                for weight in group["params"]:
+                    yield names[weight], optimiser.state[weight]
+
+
+def read_checkpoint_header(folder: Path, kind: str) -> dict[str, Any]:
+    path = folder / CHECKPOINT
+    with files.undamaged(path), safe_open(path, "pt") as file:
+        header = json.loads(file.metadata()["guidekit"])
+    return files.check_header(header, f"{kind} checkpoint", path)
+
+
+def _is_block_matrix(name: str, weight: Tensor) -> bool:
+    return weight.ndim == 2 and "blocks." in name

@@ -1,0 +1,116 @@
+"""The output folder of a run: who may write it, and the corpus it trains on."""
+
+import logging
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from tokenizers import Tokenizer
+
+from guidekit import files
+from guidekit.data.corpus import HEADER, Corpus, load_corpus
+from guidekit.data.preparing import CorpusOptions, Encode, build_corpus, digests
+from guidekit.data.reading import Sources, source_list
+from guidekit.devices import pick_device
+from guidekit.errors import GuidekitError
+from guidekit.models.folder import read_tokenizer
+from guidekit.training.state import CHECKPOINT, read_checkpoint_header
+
+METRICS = "metrics.jsonl"
+_LOCK = ".lock"
+_CORPUS = "prepared"
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """A folder held by this run. `saved` is the recipe in its checkpoint, or empty."""
+
+    folder: Path
+    accelerator: Accelerator
+    saved: dict[str, Any]
+
+    def corpus(
+        self, data: Sources, options: CorpusOptions, tokenizer: Tokenizer | Encode | None = None
+    ) -> Corpus:
+        """Open a prepared corpus, or prepare labelled files inside the folder."""
+        sources, own = source_list(data), self.folder / _CORPUS
+        if len(sources) == 1 and Path(sources[0]).is_dir():
+            corpus = load_corpus(Path(sources[0]))
+            own_tokens = read_tokenizer(corpus.folder).to_str()
+            if isinstance(tokenizer, Tokenizer) and tokenizer.to_str() != own_tokens:
+                raise GuidekitError(
+                    f"{corpus.folder} was prepared with another tokenizer than the model's; "
+                    "give the labelled files, or prepare them with --model"
+                )
+        else:
+            with self.accelerator.main_process_first():
+                if self.accelerator.is_main_process and not (
+                    self.saved and (own / HEADER).exists()
+                ):
+                    shutil.rmtree(own, ignore_errors=True)
+                    build_corpus(sources, own, options, tokenizer)
+            corpus = load_corpus(own)
+            if corpus.sources != digests(sources):
+                raise self._other_data()
+        if self.saved and self.saved["corpus"] != corpus.fingerprint:
+            raise self._other_data()
+        return corpus
+
+    def kept(self, key: str, given: Any) -> Any:
+        """A setting that a resumed run cannot change: the saved one, or else the given one."""
+        if self.saved and given is not None and given != self.saved[key]:
+            raise GuidekitError(f"--resume cannot change the {key} of the run in {self.folder}")
+        return self.saved[key] if self.saved else given
+
+    def _other_data(self) -> GuidekitError:
+        return GuidekitError(f"{self.folder} was trained on other data; --resume needs the same")
+
+
+@contextmanager
+def open_workspace(
+    output: files.PathLike, kind: str, resume: bool, device: str
+) -> Iterator[Workspace]:
+    """Claim the output folder. Only the main process of a run ever writes to it."""
+    folder, place = Path(output), pick_device(device)
+    if place.index is not None:
+        torch.cuda.set_device(place)
+    accelerator = Accelerator(cpu=place.type == "cpu", mixed_precision="no")
+    with ExitStack() as stack:
+        if accelerator.is_main_process:
+            _check_folder(folder, resume)
+            if not folder.exists():
+                stack.callback(_remove_if_unused, folder)
+            stack.enter_context(files.locked(folder / _LOCK, folder))
+        accelerator.wait_for_everyone()
+        resumed = (folder / CHECKPOINT).exists()
+        if resume and not resumed:
+            _log.warning("%s has no checkpoint yet; starting from step 0", folder)
+        saved = read_checkpoint_header(folder, kind)["recipe"] if resumed else {}
+        yield Workspace(folder, accelerator, saved)
+
+
+def _check_folder(folder: Path, resume: bool) -> None:
+    files.check_parent(folder / CHECKPOINT)
+    if (folder / CHECKPOINT).exists():
+        if not resume:
+            raise GuidekitError(f"{folder} holds a run; add --resume to go on, or choose another")
+    elif folder.exists():
+        # The lock file shows that the rest was left by a run that died before its first save.
+        ours = {_CORPUS, METRICS} if (folder / _LOCK).exists() else set()
+        if any(path.name not in ours and path.name[0] != "." for path in folder.iterdir()):
+            raise GuidekitError(
+                f"{folder} is not empty and has no checkpoint to resume; choose another folder"
+            )
+
+
+def _remove_if_unused(folder: Path) -> None:
+    """A run that was refused leaves nothing behind."""
+    with suppress(OSError):
+        if {path.name for path in folder.iterdir()} <= {_LOCK, _CORPUS}:
+            shutil.rmtree(folder)

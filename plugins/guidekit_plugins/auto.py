@@ -1,0 +1,42 @@
+"""Karras et al., 2406.02507."""
+
+from guidekit import Branch, Guidance, GuidekitError, Prediction, Run, Step, option
+
+
+class Auto(Guidance):
+    """Autoguidance: steer away from a weaker conditional prediction, w + s·(c − w).
+
+    The weaker one skips the middle layer, unless `model`, `skip` or `forget` says otherwise.
+    """
+
+    name = "auto"
+    scale: float = option(1.5, "1 is plain conditioning")
+    model: str | None = option(None, "an earlier checkpoint with the same embeddings")
+    skip: tuple[int, ...] = option((), "layers to skip, counted from 0", low=0)
+    forget: bool = option(False, "give it no self-conditioning")
+
+    def start(self, run: Run) -> None:
+        self.weak = run.model if self.model is None else run.load_partner(self.model)
+        if self.weak.labels != run.model.labels:
+            raise GuidekitError(f"{self.model} has other labels than {run.model.name}")
+        if max(self.skip, default=0) >= self.weak.layers:
+            raise GuidekitError(f"skip must name layers from 0 to {self.weak.layers - 1}")
+        if self.forget and not self.weak.self_conditioned:
+            raise GuidekitError("forget needs a model that was trained with self-conditioning")
+        self.skipped = (
+            self.skip if self.model or self.skip or self.forget else (self.weak.layers // 2,)
+        )
+
+    def branches(self, step: Step) -> dict[str, Branch]:
+        if step.scale(self.scale) == 1:
+            return {}
+        weak = Branch(step.condition, "none" if self.forget else "guided", self.weak, self.skipped)
+        return {"c": Branch(step.condition), "w": weak}
+
+    def combine(self, step: Step, predictions: dict[str, Prediction]) -> Prediction:
+        c, w = predictions["c"], predictions["w"]
+        return c.with_x0(w.x0 + step.scale(self.scale) * (c.x0 - w.x0))
+
+
+def guidance_methods() -> list[type[Guidance]]:
+    return [Auto]

@@ -1,0 +1,48 @@
+"""Ho and Salimans, 2207.12598.
+
+Mixing logits: Schiff et al., 2412.10193. Rescaling: Lin et al., 2305.08891.
+"""
+
+from typing import Literal
+
+from torch import Tensor
+
+from guidekit import Branch, Guidance, Prediction, Step, option
+
+
+class CFG(Guidance):
+    """Classifier-free guidance: u + s·(c − u)."""
+
+    name = "cfg"
+    scale: float = option(4.0, "0 is unconditional, and 1 is plain conditioning")
+    space: Literal["x0", "logits"] = option("x0", "what is mixed")
+    rescale: float = option(0.0, "share of the way back to c's deviation", low=0, high=1)
+    memory: Literal["guided", "own", "none"] = option("guided", "u's self-conditioning")
+
+    def branches(self, step: Step) -> dict[str, Branch]:
+        s = step.scale(self.scale)
+        if s == 1:
+            return {}  # the loop makes the plain conditional prediction
+        if s == 0 and not self.rescale:
+            return {"u": Branch(None)}
+        return {"c": Branch(step.condition), "u": Branch(None, self.memory)}
+
+    def combine(self, step: Step, predictions: dict[str, Prediction]) -> Prediction:
+        if "c" not in predictions:
+            return predictions["u"]
+        c, u, s = predictions["c"], predictions["u"], step.scale(self.scale)
+        if self.space == "logits":
+            guided = c.with_logits(u.logits + s * (c.logits - u.logits))
+        else:
+            guided = c.with_x0(u.x0 + s * (c.x0 - u.x0))
+        return guided.with_x0(rescaled(guided.x0, c.x0, self.rescale)) if self.rescale else guided
+
+
+def rescaled(x0: Tensor, like: Tensor, share: float) -> Tensor:
+    """Move each text's deviation a share of the way to that of `like`."""
+    have, want = (x.std((1, 2), correction=0, keepdim=True) for x in (x0, like))
+    return x0.lerp(x0 * (want / have).where(have > 1e-8, 1), share)
+
+
+def guidance_methods() -> list[type[Guidance]]:
+    return [CFG]

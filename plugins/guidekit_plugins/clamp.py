@@ -1,0 +1,22 @@
+"""Li et al., 2205.14217."""
+
+from guidekit import Guidance, Prediction, Step, option
+
+
+class Clamp(Guidance):
+    """Replace x0 by the nearest embedding."""
+
+    name = "clamp"
+    scale: float = option(1.0, "share of the way to the embedding", low=0, high=1)
+    after: float = option(0.5, "the progress from which it acts", low=0, high=1)
+
+    def edit_prediction(self, step: Step, prediction: Prediction) -> Prediction | None:
+        share = self.scale * step.weight
+        if not share or step.progress < self.after:
+            return None
+        nearest = step.model.embeddings[step.model.nearest(prediction.x0)]
+        return prediction.with_x0(prediction.x0.lerp(nearest, share))
+
+
+def guidance_methods() -> list[type[Guidance]]:
+    return [Clamp]

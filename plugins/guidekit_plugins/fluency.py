@@ -1,0 +1,24 @@
+"""How likely a language model finds the texts. Repetition flatters it, so read it with variety."""
+
+from guidekit import Judged, Measure, Metric, load_language_model, option
+
+
+class Fluency(Metric):
+    """Perplexity over all tokens: of the texts as they are, and of their words alone."""
+
+    name = "fluency"
+    model: str = option("openai-community/gpt2", "a causal language model")
+
+    def load(self, device: str) -> None:
+        self.language = load_language_model(self.model, device=device)
+
+    def measure(self, judged: Judged) -> dict[str, Measure]:
+        bare = [" ".join(words) for words in judged.words]
+        return {
+            "perplexity": Measure(*self.language.surprise(judged.texts), exponential=True),
+            "perplexity_words": Measure(*self.language.surprise(bare), exponential=True),
+        }
+
+
+def metrics() -> list[type[Metric]]:
+    return [Fluency]

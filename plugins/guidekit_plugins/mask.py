@@ -1,0 +1,34 @@
+"""The late-step mask of Hobe-Gelting, 2022. It stands behind --mask-last."""
+
+import math
+import re
+from fractions import Fraction
+
+from guidekit import GuidekitError, Run, Schedule, Step, option
+
+
+class Mask(Schedule):
+    """f = 0 in the last steps."""
+
+    name = "mask"
+    last: str = option("10%", "a number of steps, or a share of them that is rounded up")
+
+    def validate(self) -> None:
+        if not re.fullmatch(r"\d{1,9}|\d{1,3}(\.\d{1,9})?%", self.last):
+            raise GuidekitError(f"expected steps as in 20, or a share as in 10%, not {self.last!r}")
+
+    def start(self, run: Run) -> None:
+        steps, number = run.settings.steps, Fraction(self.last.removesuffix("%"))
+        self.first = steps - math.ceil(number * steps / 100 if "%" in self.last else number)
+        if self.first <= 0:
+            raise GuidekitError(
+                f"masking the last {self.last} of {steps} steps leaves no guidance; "
+                "lower --mask-last, or raise --steps"
+            )
+
+    def weight(self, step: Step) -> float:
+        return float(step.index < self.first)
+
+
+def schedules() -> list[type[Schedule]]:
+    return [Mask]

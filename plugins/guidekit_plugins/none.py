@@ -1,0 +1,22 @@
+"""The unconditional model."""
+
+from guidekit import Branch, Guidance, Prediction, Run
+
+
+class Unconditional(Guidance):
+    """No steering: the denoiser never sees the label."""
+
+    name = "none"
+
+    def start(self, run: Run) -> None:
+        run.withhold_label()
+
+    def branches(self) -> dict[str, Branch]:
+        return {"u": Branch(None)}
+
+    def combine(self, predictions: dict[str, Prediction]) -> Prediction:
+        return predictions["u"]
+
+
+def guidance_methods() -> list[type[Guidance]]:
+    return [Unconditional]
