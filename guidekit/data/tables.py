@@ -96,13 +96,14 @@ def _check_file(path: Path, ending: str) -> None:
 def _read(reader: Any, pattern: str, ending: str, cache: str) -> Any:
     if ending in _SEPARATORS:
         # The header is read as a row, so that pandas neither renames columns nor, when a row has
-        # a cell too many, shifts them. Converters keep "007" and "NA" as they are.
+        # a cell too many, shifts them. "007" and "NA" stay as they are.
         return reader.from_csv(
             pattern,
             cache_dir=cache,
             sep=_SEPARATORS[ending],
             header=None,
             converters=dict.fromkeys(range(_MOST_COLUMNS), str),
+            keep_default_na=False,
             encoding="utf-8-sig",
             skipinitialspace=True,
         )

@@ -1,6 +1,5 @@
 """The one denoiser: from a noised text to its tokens, or to its clean embeddings."""
 
-import os
 from typing import Literal
 
 import torch
@@ -46,8 +45,6 @@ class Denoiser(nn.Module):
         width, hidden = shape.width, shape.condition_width
         self.table = nn.Parameter(torch.randn(vocabulary, shape.embedding))
         self.register_buffer("log_frequency", torch.zeros(vocabulary))
-        self.wide = os.environ.get("WIDE", "1") == "1"
-        self.narrow = nn.Linear(shape.embedding, width, bias=False)
         self.state_in = nn.Linear(shape.embedding, width, bias=False)
         self.previous_in = nn.Linear(shape.embedding, width, bias=False)
         self.given = nn.Parameter(torch.zeros(width))
@@ -84,17 +81,11 @@ class Denoiser(nn.Module):
         if previous is not None:
             x = x + self.previous_in(gain * previous)
         if self.has_logits:
-            with torch.set_grad_enabled(
-                (torch.is_grad_enabled() and not self.training)
-                or (not self.wide and self.table.requires_grad)
-            ):
-                guess = (
-                    log_likelihood(x_t, ratio, self.embeddings()) + self.log_frequency
-                ).softmax(-1)
-            if self.wide:
-                x = x + self.shape.width**0.5 * (guess @ self.head.weight)
-            else:
-                x = x + self.narrow(gain * (guess @ self.embeddings()))
+            # The words that the state may be, by their frequencies alone, read through the output
+            # layer's table. Training does without the gradient of this guess, which is dear.
+            with torch.set_grad_enabled(torch.is_grad_enabled() and not self.training):
+                logits = log_likelihood(x_t, ratio, self.embeddings()).add_(self.log_frequency)
+            x = x + self.shape.width**0.5 * (logits.softmax(-1) @ self.head.weight)
         if known is not None:
             x = torch.where((known < 0)[..., None], x, self._clean(known.clamp(min=0)))
         label, at = (
@@ -120,7 +111,7 @@ class Denoiser(nn.Module):
         prior = functional.linear(
             features / temperature, self.head.weight, self.head.bias / temperature
         )
-        return log_likelihood(x_t, ratio, self.embeddings()) + prior
+        return log_likelihood(x_t, ratio, self.embeddings()).add_(prior)
 
     def x0(self, features: Tensor, x_t: Tensor, ratio: Tensor, temperature: float = 1) -> Tensor:
         """The expected clean embeddings, in fp32."""

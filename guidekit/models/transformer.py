@@ -1,7 +1,5 @@
 """The transformer that denoisers and noisy classifiers share."""
 
-import os
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -20,8 +18,7 @@ class Block(nn.Module):
     def __init__(self, width: int, heads: int, mlp: int) -> None:
         super().__init__()
         self.heads = heads
-        self.mix = os.environ.get("MIX", "1") == "1"
-        self.neighbours = nn.Parameter(torch.randn(2, 1, width) * 0.3)
+        self.neighbours = nn.Parameter(torch.randn(2, 2, width) * 0.3)
         self.qkv = nn.Linear(width, 3 * width, bias=False)
         self.out = nn.Linear(width, width, bias=False)
         self.up = nn.Linear(width, mlp * width, bias=False)
@@ -31,18 +28,20 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, modulation: Tensor, turn: Tensor) -> Tensor:
         shift_1, scale_1, shift_2, scale_2 = modulation[:, :, None].unbind(1)
-        h = torch.addcmul(shift_1, norm(x), 1 + scale_1)
+        h = _mixed(torch.addcmul(shift_1, norm(x), 1 + scale_1), self.neighbours[0])
         q, k, v = self.qkv(h).unflatten(-1, (3, self.heads, -1)).unbind(2)
         q, k, v = (t.transpose(1, 2) for t in (_rotated(q, turn), _rotated(k, turn), v))
         x = x + self.out(
             functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
         )
-        h = torch.addcmul(shift_2, norm(x), 1 + scale_2)
-        if self.mix:
-            # The MLP also sees the two next tokens, which attention takes long to learn to fetch.
-            wide = functional.pad(h, (0, 0, 1, 1))
-            h = h + self.neighbours[0] * wide[:, :-2] + self.neighbours[1] * wide[:, 2:]
+        h = _mixed(torch.addcmul(shift_2, norm(x), 1 + scale_2), self.neighbours[1])
         return x + self.down(functional.relu(self.up(h)).square())
+
+
+def _mixed(h: Tensor, weights: Tensor) -> Tensor:
+    """Add the tokens on both sides, which attention takes long to learn to fetch."""
+    padded = functional.pad(h, (0, 0, 1, 1))
+    return h.addcmul(padded[:, :-2], weights[0]).addcmul(padded[:, 2:], weights[1])
 
 
 def _rotated(x: Tensor, turn: Tensor) -> Tensor:

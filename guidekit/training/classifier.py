@@ -30,7 +30,7 @@ _DEFAULTS: presets.Sections = {
     "model": {"width": 96, "layers": 2, "heads": 2, "mlp": 2},
     "training": {"batch_tokens": 2048, "learning_rate": 5e-3, "decay": 0.5, "ema": 0.99},
 }
-_EPOCHS, _LEAST_STEPS, _MOST_STEPS = 2, 300, 10_000
+_EPOCHS, _LEAST_STEPS, _MOST_STEPS = 2, 300, 3000
 
 
 class ClassifierTask(Task):
@@ -80,7 +80,7 @@ def train_classifier(
     resume: bool = False,
     device: str = "auto",
 ) -> TrainResult:
-    """Train on labelled files or a corpus prepared for `model`, by default for two epochs."""
+    """Train on labelled files or a corpus prepared for `model`, by default for up to two epochs."""
     limits = RunLimits(steps=steps, seed=seed, max_minutes=max_minutes)
     sections, where = presets.config_sections(config, ("model", "training"))
     loaded = load_model(model, device="cpu")

@@ -1,5 +1,6 @@
 """The loss of a denoiser, and the model folder that its training writes."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,8 @@ class DenoiserTask(Task):
         x0 = embedding(tokens, table)
         if not network.has_logits:
             x0 = x0 + alpha_sigma(network.ratio(x0.new_ones(())))[1] * random.normal(*x0.shape)
-        ratio = network.ratio(random.spread(rows))
+        even, focus = random.spread(rows), self.config.focus * self.training
+        ratio = network.ratio(even + focus * (math.tau * even).sin() / math.tau)
         x_t = noised(x0, ratio, random.normal(*x0.shape))
         condition = labels * (random.uniform(rows, 1) >= self.config.condition_dropout)
         known = self._known(tokens, random)

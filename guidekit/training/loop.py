@@ -126,8 +126,10 @@ class Trainer:
         """Validate, write the checkpoint, and export the averaged weights."""
         loss, report = None, {}
         if self.accelerator.is_main_process:
+            self.task.eval()
             with self.state.averaged():
                 loss, report = self.validate(), self.task.report(self.held_out)
+            self.task.train()
             # Weights are exported in fp16, so they must be finite there too.
             self._check_finite(
                 sum(w.half().abs().max().item() for w in self.state.weights.values())

@@ -1,0 +1,141 @@
+import json
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from guidekit.terminal import printable
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("sample --guidance cgf", "guidance methods: apg, auto, cfg"),
+        ("sample --guidance cfg:scal=2", "cfg: no option 'scal'; options: scale, space"),
+        ("sample --guidance cfg:space=z", "cfg: space must be one of x0, logits"),
+        ("sample --guidance cfg:2", "expected key=value"),
+        ("sample --guidance negative", "the option avoid is needed"),
+        ("sample --guidance keywords", "the option words is needed"),
+        ("sample --guidance ensemble", "the option model is needed"),
+        ("sample --guidance particles --eta 0", "raise --eta"),
+        ("sample --guidance none --scale 2", "none: no option 'scale'"),
+        ("sample --scale nan", "finite number"),
+        ("sample --scale inf", "finite number"),
+        ("sample --scale many", "--scale"),
+        ("sample --schedule step", "schedules: asymptotic"),
+        ("sample --schedule stepped:levels=1/0,breaks=0.2/0.4", "2 levels need 1 breaks"),
+        ("sample --schedule interval:start=0.9,end=0.1", "start must be below end"),
+        ("sample --mask-last 20 --steps 16", "leaves no guidance"),
+        ("sample --mask-last 100%", "leaves no guidance"),
+        ("sample --mask-last -1", "expected steps"),
+        ("sample --emotion jyo", "labels: anger, joy, optimism, sadness"),
+        ("sample --emotion joy=-1", "from 0 up"),
+        ("sample --emotion joy=0", "sum above 0"),
+        ("sample --emotion joy=1,Joy=2", "given twice"),
+        ("sample --emotion joy --targets t.jsonl", "not both"),
+        ("sample --targets t.jsonl", "cannot read t.jsonl"),
+        ("sample -n 0", "from 1 to 10,000,000"),
+        ("sample -n 1000000000", "from 1 to 10,000,000"),
+        ("sample --steps 1000000000", "from 1 to 2,000"),
+        ("sample --length 97", "limit of 96"),
+        ("sample --unit poem", "sentence, story"),
+        ("sample --eta 2", "eta must be"),
+        ("sample --temperature 0", "temperature must be"),
+        ("sample --seed -1", "seed must be"),
+        ("sample --batch-size 0", "batch_size must be"),
+        ("sample --device tpu", "devices: auto, cpu"),
+        ("sample --precision fp8", "precision must be"),
+        ("sample --model typo", "a model folder holds"),
+        ("sample --model notes.txt", "is a file; a model folder holds"),
+        ("sample --plugin notes.txt", "ends in .py"),
+        ("sample --template 'No gap here.'", "no gap"),
+        ("sample --template 'Tom ___0.'", "a gap has from 1"),
+        ("sample --template 'Tom ___' --prompt Tom", "one of the options prompt and template"),
+        (f"sample --prompt '{'word ' * 100}'", "the limit is 96"),
+        ("sample -o .", "not a plain file"),
+        ("sample -o notes.txt", "no earlier output"),
+        ("sample -o notes.txt/out.jsonl", "not a folder"),
+        ("sample --colour", "No such option"),
+        ("label notes.txt -o notes.txt", "also an input"),
+        ("label missing.csv -o out.jsonl", "no file missing.csv"),
+        ("label notes.txt -o out.jsonl --judge ./nowhere", "cannot load the judge"),
+        ("prepare notes.txt -o corpus", "no labels"),
+        ("prepare notes.txt -o .", "not an empty folder"),
+        ("prepare notes.txt -o corpus --vocabulary 1", "from 256"),
+        ("train notes.txt -o m --preset huge", "presets: tiny, small, base, paper"),
+        ("train notes.txt -o m --steps 1000000000", "100,000,000"),
+        ("train notes.txt -o m --max-minutes nan", "max_minutes must be"),
+        ("train notes.txt -o m --config notes.txt", "cannot read notes.txt"),
+        ("train notes.txt -o m --init typo", "a model folder holds"),
+        ("train . -o m", "no prepared corpus"),
+        ("train-classifier notes.txt -o m --model typo", "a model folder holds"),
+        ("train-judge . -o m", "labelled files"),
+        ("plugins cgf", "plugins: apg"),
+        ("new-plugin ../up", "cannot name a plugin"),
+        ("new-plugin cfg", "is taken"),
+        ("check-plugin nothing", "no plugin 'nothing'"),
+        ("bench --preset huge", "presets:"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_loses_nothing(cli, command, message):
+    Path("notes.txt").write_text("My notes.\n")
+    cli.refuses(message, *shlex.split(command))
+    assert {path.name: path.read_text() for path in Path().iterdir()} == {
+        "notes.txt": "My notes.\n"
+    }
+
+
+def test_targets_give_one_text_a_row_in_their_order(cli):
+    rows = [{"target": {"Sadness": 1}}, {"target": "joy"}, {"target": {"anger": 3, "joy": 1}}]
+    Path("t.jsonl").write_text("\ufeff" + "\r\n\r\n".join(map(json.dumps, rows)), encoding="utf-8")
+    cli("sample", "--targets", "t.jsonl", "--steps", 2, "-o", "out.jsonl")
+    lines = Path("out.jsonl").read_text().splitlines()
+    targets = [json.loads(line)["target"] for line in lines]
+    assert [max(target, key=target.get) for target in targets] == ["sadness", "joy", "anger"]
+    assert (
+        len(cli("sample", "--targets", "t.jsonl", "--steps", 2, "-n", 2).stdout.splitlines()) == 2
+    )
+    cli.refuses("has 3 targets", "sample", "--targets", "t.jsonl", "-n", 4)
+
+
+def test_control_characters_do_not_reach_the_terminal():
+    assert printable("a\x1b[2J\nb") == r"a\x1b[2J\nb"
+
+
+def imports_of(*arguments, cwd):
+    """What a command prints with no network, and the packages that it imports."""
+    command = [sys.executable, "-X", "importtime", "-m", "guidekit", *map(str, arguments)]
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(cwd)}
+    done = subprocess.run(command, cwd=cwd, env=offline, capture_output=True, text=True, check=True)
+    return done.stdout, {
+        line.split("|")[-1].strip().split(".")[0] for line in done.stderr.splitlines()
+    }
+
+
+def test_the_first_command_needs_no_network_and_no_heavy_import(tmp_path):
+    output, imported = imports_of(
+        "sample", "--guidance", "cfg", "--schedule", "stepped", cwd=tmp_path
+    )
+    assert [line.split()[0] for line in output.splitlines()] == [
+        "anger",
+        "joy",
+        "optimism",
+        "sadness",
+    ] * 3
+    assert imported & {"torch", "transformers", "datasets", "accelerate", "matplotlib"} == {"torch"}
+
+
+def test_help_does_not_import_torch(tmp_path):
+    output, imported = imports_of("--help", cwd=tmp_path)
+    assert "train-classifier" in output
+    assert imported & {"click", "torch"} == {"click"}
+
+
+def test_training_on_a_prepared_corpus_does_not_import_datasets(toy, tmp_path):
+    _, imported = imports_of(
+        "train", toy.corpus, "-o", "m", "--preset", "tiny", "--steps", 1, cwd=tmp_path
+    )
+    assert imported & {"accelerate", "datasets"} == {"accelerate"}

@@ -1,0 +1,112 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+from click.testing import CliRunner
+
+import guidekit
+from exact import ExactModel
+from guidekit.cli import main
+from toy import write_csv
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("no GPU")
+    if item.get_closest_marker("hub"):
+        request_model(*item.get_closest_marker("hub").args)
+
+
+def request_model(*names):
+    from huggingface_hub import hf_hub_download
+
+    for name in names:
+        try:
+            hf_hub_download(name, "config.json")
+        except OSError as error:
+            pytest.skip(f"cannot download {name}: {error}")
+
+
+@pytest.fixture(scope="session")
+def exact():
+    return ExactModel()
+
+
+@pytest.fixture(scope="session")
+def bundled():
+    return guidekit.load_model(device="cpu")
+
+
+@pytest.fixture(scope="session")
+def toy(tmp_path_factory):
+    """A corpus of two classes, and a tiny model and classifier trained on it."""
+    folder = tmp_path_factory.mktemp("toy")
+    names = SimpleNamespace(**{name: folder / name for name in ("corpus", "model", "classifier")})
+    names.csv = write_csv(folder / "texts.csv")
+    guidekit.prepare(names.csv, names.corpus)
+    guidekit.train(names.corpus, names.model, preset="tiny", steps=300, device="cpu")
+    config = {"training": {"batch_tokens": 256}}
+    guidekit.train_classifier(
+        names.corpus, names.classifier, model=names.model, config=config, steps=100, device="cpu"
+    )
+    return names
+
+
+@pytest.fixture(scope="session")
+def scorers(tmp_path_factory, toy):
+    """An untrained Hugging Face classifier and language model, so that no download is needed."""
+    import transformers as hf
+
+    folder = tmp_path_factory.mktemp("scorers")
+    tokenizer = hf.PreTrainedTokenizerFast(
+        tokenizer_file=str(toy.model / "tokenizer.json"), eos_token="!"
+    )
+    sizes = {
+        "vocab_size": len(tokenizer),
+        "n_embd": 16,
+        "n_layer": 1,
+        "n_head": 2,
+        "initializer_range": 0.5,
+        "bos_token_id": 0,
+        "eos_token_id": 0,
+    }
+    torch.manual_seed(0)
+    labels = {"toy": ["space", "kitchen"], "emotions": ["sadness", "joy", "anger", "optimism"]}
+    networks = {
+        name: hf.GPT2ForSequenceClassification(
+            hf.GPT2Config(id2label=dict(enumerate(names)), **sizes)
+        )
+        for name, names in labels.items()
+    }
+    networks["language"] = hf.GPT2LMHeadModel(hf.GPT2Config(**sizes))
+    for name, network in networks.items():
+        network.save_pretrained(folder / name)
+        tokenizer.save_pretrained(folder / name)
+    paths = {name: str(folder / name) for name in networks}
+    return SimpleNamespace(
+        **paths, metrics=["control", f"fluency:model={paths['language']}", "variety"]
+    )
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch):
+    """Runs a command in an empty folder. `cli.refuses(words, ...)` expects one line with them."""
+    monkeypatch.chdir(tmp_path)
+
+    def invoke(*arguments):
+        return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+
+    def run(*arguments):
+        result = invoke(*arguments)
+        assert result.exit_code == 0, result.output
+        return result
+
+    def refuses(words, *arguments):
+        result = invoke(*arguments)
+        errors = [line for line in result.stderr.splitlines() if line.startswith("error: ")]
+        assert result.exit_code != 0
+        assert errors == result.stderr.splitlines()[-1:]
+        assert words in errors[0]
+
+    run.refuses, run.invoke = refuses, invoke
+    return run

@@ -1,0 +1,122 @@
+import csv
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import guidekit
+from guidekit.evaluation import cells
+from guidekit.evaluation.drift import distance
+
+
+@pytest.fixture
+def command(toy, scorers):
+    metrics = (f"--metric={metric}" for metric in scorers.metrics)
+    return ("compare", "--model", toy.model, "--judge", scorers.toy, *metrics, "-n", 6, "-o", "out")
+
+
+def test_a_comparison_writes_its_table_samples_and_report(cli, command, toy):
+    methods = (
+        "--method",
+        "cfg --schedule stepped:levels=1/0 --steps 4",
+        "--method",
+        f"classifier:path={toy.classifier}",
+    )
+    table = cli(*command, *methods, "--scales", "1,3", "--corpus", toy.csv).stdout
+    results = json.loads(Path("out/results.json").read_text())
+    found = results["cells"]
+    assert [cell["scale"] for cell in found] == [None, None, 1, 3, 1, 3, None]
+    assert all(name in table for name in ("unconditional", "plain conditioning", "real texts"))
+    assert [cell["cost"]["denoiser_passes"] for cell in found[2:4]] == [4, 6]
+    assert found[4]["cost"]["classifier_passes"] > 0
+    rows = [
+        [json.loads(line) for line in Path("out", c["samples"]).read_text().splitlines()]
+        for c in found[:6]
+    ]
+    assert len({str([row["target"] for row in own]) for own in rows}) == 1
+    first = results["differences"][0]["measures"]["mse"]["value"]
+    assert first == pytest.approx(
+        found[1]["measures"]["mse"]["value"] - found[0]["measures"]["mse"]["value"]
+    )
+    page = Path("out/report.html").read_text()
+    assert page.count('src="data:image/svg') == 6
+    assert "http" not in page
+
+
+def test_a_stopped_comparison_keeps_its_cells_and_an_edited_plugin_is_run_again(
+    cli, command, monkeypatch
+):
+    cli("new-plugin", "tilt")
+    plugin, scored, seen = Path("tilt/guidekit_tilt.py"), cells.scored, []
+    command = (*command, "--method", "tilt", "--method", "apg", "--plugin", plugin)
+
+    def stopping(*arguments):
+        seen.append(1)
+        if len(seen) == 3:
+            raise KeyboardInterrupt
+        return scored(*arguments)
+
+    def written():
+        return {path.name: path.stat().st_mtime_ns for path in Path("out/samples").iterdir()}
+
+    monkeypatch.setattr(cells, "scored", stopping)
+    cli.refuses("interrupted", *command)
+    before = written()
+    cli(*command)
+    assert (len(before), len(written())) == (3, 4)
+    assert before.items() <= written().items()
+    plugin.write_text(plugin.read_text().replace("torch.tanh", "torch.atan"))
+    cli(*command)
+    assert len(written()) == 5
+
+
+def test_a_toml_file_describes_it_and_text_stays_text(cli, toy, scorers):
+    Path("spec.toml").write_text(
+        f"model = '{toy.model}'\njudge = '{scorers.toy}'\nn = 2\nmetrics = ['control']\n"
+        "[[methods]]\nname = '=[bold]$x<script>'\nscales = [2]\n"
+        "method = 'cfg --steps 2 --prompt <script>'\n"
+    )
+    assert "=[bold]$x<script>" in cli("compare", "spec.toml", "-o", "out").stdout
+    page = Path("out/report.html").read_text()
+    assert "<script" not in page
+    assert "<td>&lt;script&gt; " in page
+    assert (
+        list(csv.reader(Path("out/results.csv").read_text().splitlines()))[3][0]
+        == "'=[bold]$x<script>"
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ((), "no method"),
+        (("--method", "cfg --seed 3"), "expected a flag, not '--seed'"),
+        (("--method", "cfg --steps"), "needs a value"),
+        (("--method", "cfg", "--method", "cfg"), "given twice"),
+        (("--method", "cfg", "--scales", "1,nan"), "scales must be"),
+        (("--method", "cfg++", "--scales", "3"), "cfg++: scale must be"),
+        (("--method", "cfg", "--judge", "./nowhere"), "cannot load the judge"),
+        (
+            ("--method", "cfg", "--metric", "fluency:model=./nowhere"),
+            "cannot load the language model",
+        ),
+        (("--method", "cfg", "--model", "builtin"), "no label 'anger'"),
+        (("--method", "cfg", "-n", 10**9), "100,000"),
+    ],
+)
+def test_a_wrong_comparison_is_refused_before_any_sampling(cli, command, flags, message):
+    cli.refuses(message, *command, *flags)
+    assert not Path("out").exists()
+
+
+def test_drift_is_the_distance_to_the_nearest_scaled_embedding(exact):
+    x = torch.randn(2, 3, 16, generator=torch.manual_seed(0))
+    every = np.linalg.norm(x.numpy()[:, :, None] - 0.4 * exact.embeddings.numpy(), axis=-1)
+    assert distance(exact, x, 0.4).numpy() == pytest.approx(every.min(-1).mean(-1))
+
+
+def test_evaluate_takes_a_stream_of_samples(toy, scorers):
+    samples = guidekit.sample(model=toy.model, n=3, steps=2)
+    assert guidekit.evaluate(samples, judge=scorers.toy, metrics="control")["n"] == 3

@@ -1,0 +1,112 @@
+import json
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from guidekit import Judged, Measure
+from guidekit.evaluation.measure import estimate
+from guidekit_plugins.control import Control
+from guidekit_plugins.fluency import Fluency
+from guidekit_plugins.variety import Variety
+
+JUDGED = Judged(
+    ["The cat, the CAT sat.", "It's UNK so so!", ""],
+    np.array([[1, 0], [0.2, 0.8], [0.5, 0.5]]),
+    np.array([[0.5, 0.5], [0.6, 0.4], [0.1, 0.9]]),
+    ["a", "b"],
+)
+
+
+def values(metric):
+    metric.load("cpu")
+    return {name: measure.value for name, measure in metric.measure(JUDGED).items()}
+
+
+def test_control_by_hand():
+    entropy = -math.log(0.5 * 0.6**0.2 * 0.4**0.8 * 0.1**0.5 * 0.9**0.5) / 3
+    assert values(Control()) == pytest.approx(
+        {"mse": 0.19, "cross_entropy": entropy, "accuracy": 2 / 3}
+    )
+
+
+def test_variety_by_hand():
+    assert values(Variety()) == pytest.approx(
+        {"distinct_2": 5 / 6, "repeated": 3 / 8, "doubled": 1 / 3, "words": 8 / 3}
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "texts"),
+    [("perplexity", JUDGED.texts[:2]), ("perplexity_words", ["The cat the CAT sat", "It's so so"])],
+)
+def test_perplexity_is_that_of_the_models_own_loss(scorers, name, texts):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    network = AutoModelForCausalLM.from_pretrained(scorers.language)
+    tokenizer = AutoTokenizer.from_pretrained(scorers.language)
+    rows = [torch.tensor([[tokenizer.eos_token_id, *ids]]) for ids in tokenizer(texts).input_ids]
+    losses = [network(row, labels=row).loss.item() for row in rows]
+    expected = math.exp(np.average(losses, weights=[row.numel() - 1 for row in rows]))
+    assert values(Fluency(model=scorers.language))[name] == pytest.approx(expected, rel=1e-4)
+
+
+def test_intervals_match_the_standard_error_and_pairing_narrows_them():
+    rng = np.random.default_rng(0)
+    shared, own = rng.normal(size=(2, 400))
+    found = estimate(Measure(shared))
+    assert found["high"] - found["low"] == pytest.approx(2 * 1.96 * shared.std() / 20, rel=0.1)
+    paired = estimate(Measure(shared + 0.05 + 0.01 * own), Measure(shared))
+    assert 0.048 < paired["low"] < paired["high"] < 0.052
+
+
+def test_a_measure_with_nothing_to_count_is_null():
+    assert estimate(Measure([0], [0]))["value"] is None
+
+
+@pytest.fixture
+def evaluate(cli, scorers):
+    def command(*rows):
+        Path("in.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return (
+            "eval",
+            "in.jsonl",
+            "--judge",
+            scorers.toy,
+            *(f"--metric={m}" for m in scorers.metrics),
+        )
+
+    return command
+
+
+def test_eval_matches_labels_by_name_and_counts_an_empty_text(cli, evaluate):
+    def result(target):
+        rows = {"text": "The moon is near.", "target": target}, {"text": "", "target": "kitchen"}
+        return json.loads(cli(*evaluate(*rows), "--json").stdout)
+
+    found = result({"kitchen": 0.1, "space": 0.9})
+    assert (found["n"], found["empty"]) == (2, 1)
+    assert found.keys() >= {"mse", "cross_entropy", "accuracy", "perplexity", "distinct_2", "judge"}
+    assert found == result({"Space": 9, "KITCHEN": 1}) != result({"kitchen": 0.9, "space": 0.1})
+    assert "Distinct-2" in cli(*evaluate({"text": "A b.", "target": "space"})).stdout
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"text": "a"}, "in.jsonl, row 2: the field 'target' is missing"),
+        ({"target": "space"}, "in.jsonl, row 2: the field 'text' is missing"),
+        ({"text": 1, "target": "space"}, "in.jsonl, row 2: the text must be a string"),
+        ({"text": "a", "target": {"fear": 1}}, "no label 'fear'; labels: space, kitchen"),
+        ({"text": "a", "target": [1, 0]}, "expected label names"),
+        ({"text": "\ud800", "target": "space"}, "row 2: the text is not valid Unicode"),
+    ],
+)
+def test_eval_names_the_file_and_the_row(cli, evaluate, row, message):
+    cli.refuses(message, *evaluate({"text": "a", "target": "space"}, row))
+
+
+def test_eval_refuses_a_file_with_no_rows(cli, evaluate):
+    cli.refuses("in.jsonl has no rows", *evaluate())

@@ -1,0 +1,88 @@
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import guidekit
+from guidekit import GuidekitError
+from guidekit.models.weights import ASSETS
+
+
+@pytest.fixture
+def folder(toy, tmp_path):
+    return shutil.copytree(toy.model, tmp_path / "model")
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors", "tokenizer.json"])
+def test_a_missing_or_cut_file_is_named(folder, name):
+    (folder / name).write_bytes((folder / name).read_bytes()[:100])
+    with pytest.raises(GuidekitError, match=name):
+        guidekit.load_model(folder)
+    (folder / name).unlink()
+    with pytest.raises(GuidekitError, match=f"no {name}; a model folder holds"):
+        guidekit.load_model(folder)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"format_version": 2}, "format_version 2.*upgrade"),
+        ({"kind": "judge"}, "a judge, not a model"),
+        ({"labels": ["kitchen", "space", "more"]}, "does not fit"),
+        ({"architecture": {"width": "wide"}}, "width must be"),
+        ({"statistics": {}}, "no statistics"),
+        ({"max_length": None}, "damaged"),
+    ],
+)
+def test_a_wrong_config_is_refused(folder, change, message):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | change))
+    with pytest.raises(GuidekitError, match=message):
+        guidekit.load_model(folder)
+
+
+def test_a_classifier_is_refused_with_other_embeddings(toy, bundled):
+    with pytest.raises(GuidekitError, match="other embeddings"):
+        guidekit.load_classifier(toy.classifier, bundled)
+
+
+@pytest.mark.parametrize("name", ["model", "classifier", "judge"])
+def test_bundled_weights_are_small_fp16_files_with_a_card(name):
+    weights = ASSETS / name / "model.safetensors"
+    assert weights.stat().st_size <= 16_000_000
+    assert {value.dtype for value in load_file(weights).values()} == {torch.float16}
+    assert (ASSETS / name / "README.md").is_file()
+
+
+def test_the_likelihood_term_is_bayes_rule_and_temperature_leaves_it(bundled):
+    x_t, level = torch.randn(1, 2, 64, generator=torch.manual_seed(0)), guidekit.Level.at(2.0)
+    cold, warm = (
+        bundled.predict(x_t, level, torch.zeros(1, 4), temperature=t)[0].logits for t in (0.5, 1)
+    )
+    density = -(x_t[:, :, None] - level.alpha * bundled.embeddings).square().sum(-1) / (
+        2 * level.sigma**2
+    )
+    assert torch.allclose((2 * warm - cold).log_softmax(-1), density.log_softmax(-1), atol=1e-3)
+
+
+@pytest.mark.hub("sentence-transformers/all-MiniLM-L6-v2")
+def test_the_built_in_judge_reads_plain_emotions():
+    judge = guidekit.load_judge()
+    texts = [
+        "He was furious and yelled at them.",
+        "We had a wonderful party!",
+        "She wept for her dead cat.",
+    ]
+    assert [judge.labels[i] for i in judge.score(texts).argmax(1)] == ["anger", "joy", "sadness"]
+
+
+SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+
+
+@pytest.mark.hub(SST2)
+def test_any_hub_classifier_is_a_judge():
+    judge = guidekit.load_judge(SST2)
+    scores = judge.score(["A lovely film.", "A dreadful film.", ""])
+    assert [judge.labels[i] for i in scores[:2].argmax(1)] == ["POSITIVE", "NEGATIVE"]

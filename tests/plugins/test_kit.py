@@ -1,0 +1,101 @@
+import re
+import subprocess
+import sys
+from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
+
+import pytest
+import torch
+
+import guidekit
+from guidekit import Guidance, Measure, Metric, testing
+
+BUILT_IN = [plugin["name"] for plugin in guidekit.list_plugins() if plugin["origin"] == "guidekit"]
+ROOT = Path(__file__).parents[2]
+
+
+def test_every_plugin_file_is_registered():
+    assert len(BUILT_IN) == len(list(ROOT.glob("plugins/guidekit_plugins/[a-z]*.py")))
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_every_built_in_conforms(bundled, name):
+    testing.assert_conforms(name, model=bundled)
+
+
+BROKEN = [
+    (testing.SHAPES, lambda self, state: state.double()),
+    (testing.SHAPES, lambda self, state: state[:, 1:]),
+    (testing.SHAPES, lambda self, state: state.to("meta")),
+    (testing.FINITE, lambda self, state: state.log()),
+    (
+        testing.REPEATS,
+        lambda self, step, state: state + step.weight * 1e-5 * torch.rand_like(state),
+    ),
+    (testing.INDEPENDENT, lambda self, step, state: state + step.weight * state.mean(0)),
+    (testing.AT_REST, lambda self, state: 0.9 * state),
+    (testing.UNCHANGED, lambda self, step, state: state.mul_(1 - 0.1 * step.weight)),
+]
+
+
+@pytest.mark.parametrize(("check", "edit_state"), BROKEN)
+def test_each_check_catches_its_fault(exact, check, edit_state):
+    plugin = type("Broken", (Guidance,), {"edit_state": edit_state})()
+    faults = testing.check_plugin(plugin, model=exact)
+    assert [name for name, fault in faults.items() if fault and "not checked" not in fault] == [
+        check
+    ]
+    with pytest.raises(AssertionError, match=check):
+        testing.assert_conforms(plugin, model=exact)
+
+
+def test_a_mask_that_drops_the_label_is_caught(exact):
+    class ScaleZero(Guidance):
+        def combine(self, step):
+            return step.predict(guidekit.Branch(step.condition if step.weight else None))
+
+    assert testing.check_plugin(ScaleZero(), model=exact)[testing.AT_REST]
+
+
+def test_a_metric_of_the_wrong_length_is_caught(exact):
+    class Short(Metric):
+        def measure(self, judged):
+            return {"short": Measure([1.0])}
+
+    assert "one number for each text" in testing.check_plugin(Short(), model=exact)[testing.SHAPES]
+
+
+@pytest.mark.parametrize(
+    ("source", "warning"),
+    [
+        ("raise ImportError('no such thing')", "odd.*no such thing"),
+        ("raise SystemExit(3)", "odd.*SystemExit"),
+        ("x = 1", "odd.*registers nothing"),
+        (
+            "class A(G): name = 'cfg'\ndef guidance_methods(): return [A]",
+            "two plugins are named cfg",
+        ),
+        ("class A(G): hook_version = 2\ndef guidance_methods(): return [A]", "hook version 2"),
+        ("class A(G): x: dict = None\ndef guidance_methods(): return [A]", "an option is a number"),
+    ],
+)
+def test_a_broken_installed_plugin_takes_nothing_else_down(
+    cli, tmp_path, monkeypatch, source, warning
+):
+    (tmp_path / "odd.py").write_text("from guidekit import Guidance as G\n" + source)
+    monkeypatch.syspath_prepend(tmp_path)
+    points = [EntryPoint("odd", "odd", "guidekit"), *entry_points(group="guidekit")]
+    monkeypatch.setattr("guidekit.registry.entry_points", lambda group: points)
+    result = cli("sample", "-n", 1, "--steps", 2)
+    sys.modules.pop("odd", None)
+    assert result.stdout
+    assert re.fullmatch(f"warning: .*{warning}.*\n", result.stderr)
+
+
+def test_a_new_plugin_works_as_it_is_written(cli):
+    cli("new-plugin", "soft-tilt")
+    file = "soft-tilt/guidekit_soft_tilt.py"
+    assert "limit=1" in cli("plugins", "soft-tilt", "--plugin", file).stdout
+    assert cli("check-plugin", "soft-tilt", "--plugin", file).stdout.count("ok ") == 6
+    subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd="soft-tilt", check=True)
+    cli.refuses("not an empty folder", "new-plugin", "soft-tilt")

@@ -1,0 +1,104 @@
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import guidekit
+from exact import traced
+from guidekit import Branch, Guidance, GuidekitError
+
+
+def plugin(**hooks):
+    return type("Probe", (Guidance,), hooks)()
+
+
+def test_plugins_act_in_the_order_given_and_may_come_twice(exact):
+    class Affine(Guidance):
+        add: float = 0.0
+
+        def edit_prediction(self, prediction):
+            return prediction.with_x0(2 * prediction.x0 + self.add)
+
+    plain = traced(exact, ())[0].x0
+    edited = traced(exact, [Affine(add=1), Affine(add=0), Affine(add=0)])[0].x0
+    assert edited == pytest.approx(8 * plain + 4, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("hooks", "message"),
+    [
+        (
+            {"edit_state": lambda self, step, state: state / (step.index != 3)},
+            "step 3: it gave NaN",
+        ),
+        (
+            {"edit_state": lambda self, state: state[0]},
+            r"step 0: edit_state must give float32 \(4, 3",
+        ),
+        ({"edit_prediction": lambda self, prediction: prediction.x0}, "must give a Prediction"),
+        ({"weight": lambda self: float("nan")}, "weight must give a finite number"),
+        ({"branches": lambda self: [Branch()]}, "must give a dict"),
+        ({"branches": lambda self: {"c": Branch(torch.ones(5))}}, "conditions of shape"),
+        ({"select": lambda self: torch.full((4, 1), 2)}, "a slot that is not there"),
+        ({"observe": lambda self: 1 / 0}, r"ZeroDivisionError.*test_hooks.py, line \d+"),
+        ({"observe": lambda self, stepp: None}, "stepp"),
+    ],
+)
+def test_a_faulty_plugin_is_named(exact, hooks, message):
+    with pytest.raises(GuidekitError, match=f"^probe.*{message}"):
+        traced(exact, ["cfg", plugin(**hooks), "clamp:after=1"])
+
+
+def test_two_combiners_are_refused_by_name(exact):
+    with pytest.raises(GuidekitError, match="cfg and apg each combine"):
+        guidekit.sample(model=exact, guidance=["cfg", "apg"])
+
+
+def test_a_plugin_that_needs_cleared_logits_says_so(exact):
+    with pytest.raises(GuidekitError, match=r"probe.*needs token logits"):
+        traced(exact, ["cfg", plugin(observe=lambda self, prediction: prediction.logits)])
+
+
+def test_the_store_follows_select_and_the_noise_does_not(exact):
+    class Copies(Guidance):
+        def start(self, run):
+            run.ask_for_rows(3)
+
+        def select(self, step):
+            if step.index == 0:
+                step.store["row"] = torch.arange(6)
+                return torch.tensor([[2, 2], [1, 1]])
+            assert step.store["row"].tolist() == [2, 2, 4, 4]
+
+    first, second, *_ = traced(exact, Copies(), n=2)
+    assert np.array_equal(first.state[0], first.state[1])
+    assert not np.allclose(second.state[0], second.state[1], atol=0.01)
+
+
+@pytest.mark.parametrize("memory", ["guided", "own", "none"])
+def test_a_branch_chooses_its_self_conditioning(exact, memory):
+    exact.calls.clear()
+    steps = traced(exact, f"cfg:memory={memory}", schedule="stepped:levels=1/1/0/1", steps=4)
+    second, fourth = (exact.calls[i].previous[4:].numpy() for i in (1, 3))
+    own = traced(exact, "none", steps=4)[0].x0
+    assert second == pytest.approx({"guided": steps[0].x0, "own": own, "none": 0}[memory], abs=1e-6)
+    assert fourth.any() == (memory == "guided")
+
+
+def test_the_update_rule_can_be_replaced(exact):
+    steps = traced(exact, "cfg", update=lambda x_t, *_: guidekit.Move(x_t + 1, 0, 0))
+    assert steps[-1].state == pytest.approx(steps[0].x_t + 10, abs=1e-4)
+
+
+@pytest.mark.parametrize("guidance", ["cfg", "apg", "classifier", "keywords:words=dog"])
+def test_no_step_reads_a_value_back_from_the_device(bundled, guidance):
+    class Reads(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            called.add(function.__name__.split(".")[0])
+            return function(*args, **kwargs or {})
+
+    called, samples = set(), guidekit.sample(model=bundled, guidance=guidance, n=1, steps=3)
+    with Reads():
+        next(samples)
+    assert "mm" in called
+    assert not called & {"_local_scalar_dense", "nonzero", "item", "equal"}

@@ -1,0 +1,50 @@
+import json
+
+import pytest
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+import guidekit
+from guidekit.benchmark import baselines, operations
+from guidekit.models.denoiser import Denoiser
+from guidekit.sampling.loop import denoise
+from guidekit.sampling.plan import plans
+from guidekit.sampling.settings import Settings
+from guidekit.sampling.step import Step
+from guidekit.training.denoiser import DenoiserTask
+from guidekit.training.presets import merged
+from guidekit.training.task import Randomness
+from guidekit_plugins.cfg import CFG
+
+
+@pytest.mark.parametrize("predicts", ["tokens", "x0"])
+@pytest.mark.parametrize("frozen", [False, True])
+def test_the_count_of_operations_is_torchs_own(predicts, frozen):
+    recipe = merged("", {"model": {"predicts": predicts}, "training": {"self_conditioning": 1}})
+    network = Denoiser(recipe.model, 4096, 4, 96)
+    network.table.requires_grad_(not frozen)
+    task, tokens = (
+        DenoiserTask(network, None, None, recipe.sections()),
+        torch.randint(4096, (1, 60)),
+    )
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        task(tokens, torch.ones(1, 4), Randomness(tokens.device, 0)).sum().backward()
+    ours = 60 * operations.training(recipe.model, 4096, 60, 1, frozen)
+    assert ours == pytest.approx(counter.get_total_flops(), rel=0.02)
+
+
+def test_the_hand_written_loop_does_what_the_hooks_do(bundled):
+    run = guidekit.Run(bundled, Settings(n=3, length=8, steps=5), [CFG(scale=3, memory="guided")])
+    batch = list(plans(run, None, None)[1])
+    assert torch.equal(baselines.by_hand(run, batch, 3), denoise(Step(run, batch)))
+
+
+def test_bench_reports_its_ratios(cli):
+    result = json.loads(cli("bench", "--preset", "tiny", "--seconds", 0, "--json").stdout)
+    for section in ("training", "sampling"):
+        figures = result[section]
+        operations_a_second = figures["tokens_per_second"] * figures["mflop_per_token"] / 1000
+        assert figures["share_of_ceiling"] == pytest.approx(
+            operations_a_second / figures["ceiling_gflops"]
+        )

@@ -1,0 +1,89 @@
+import json
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import guidekit
+from exact import traced
+from toy import share_right
+
+
+def torchrun(*arguments):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-port", port]
+    command = [sys.executable, *launcher, *arguments, "--device", "cpu"]
+    return subprocess.check_output(list(map(str, command)), text=True, timeout=300)
+
+
+def test_two_processes_train_one_model_on_their_own_rows(cli, toy):
+    Path("two.toml").write_text("[training]\naccumulate = 2\nbatch_tokens = 128\n")
+    script = Path(__file__).with_name("in_two_processes.py")
+    output = torchrun(
+        script,
+        "train",
+        toy.csv,
+        "-o",
+        "m",
+        "--preset",
+        "tiny",
+        "--steps",
+        200,
+        "--config",
+        "two.toml",
+    )
+    assert output.count("step 200") == 1
+    first, second = (load_file(f"rank{rank}.safetensors") for rank in (0, 1))
+    assert [name for name in first if not torch.equal(first[name], second[name])] == ["rows"]
+    assert share_right(guidekit.sample("space", model="m", n=20), "space") >= 0.9
+
+
+def test_two_processes_sample_what_one_does(cli, toy):
+    command = ("sample", "--model", toy.model, "-n", 9, "--json")
+    assert torchrun("-m", "guidekit", *command) == cli(*command, "--device", "cpu").stdout
+
+
+def test_two_processes_label_what_one_does(cli, scorers):
+    Path("a.txt").write_text("".join(f"The star {i}.\n" for i in range(4200)))
+    torchrun("-m", "guidekit", "label", "a.txt", "-o", "two.jsonl", "--judge", scorers.toy)
+    cli("label", "a.txt", "-o", "one.jsonl", "--judge", scorers.toy, "--device", "cpu")
+    one, two = (
+        map(json.loads, Path(f"{n}.jsonl").read_text().splitlines()) for n in ("one", "two")
+    )
+    for a, b in zip(one, two, strict=True):
+        assert (a["text"], a["labels"]) == (b["text"], pytest.approx(b["labels"], abs=2e-5))
+
+
+def test_the_denoiser_compiles_to_one_graph(bundled):
+    inputs = (
+        torch.randn(2, 5, 64),
+        torch.ones(2),
+        torch.zeros(2, 4),
+        torch.zeros(2, 5, 64),
+        torch.full((2, 5), -1),
+    )
+    whole = torch.compile(bundled.network, backend="eager", fullgraph=True)
+    assert torch.allclose(whole(*inputs), bundled.network(*inputs))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("guidance", ["cfg", "classifier", "apg", "keywords:words=dog"])
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("bf16", 0.1)])
+def test_a_gpu_takes_the_cpus_first_steps(guidance, precision, tolerance):
+    cpu = traced("builtin", guidance, "joy", device="cpu", length=10)
+    gpu = traced("builtin", guidance, "joy", device="cuda", length=10, precision=precision)
+    assert gpu[1].state == pytest.approx(cpu[1].state, abs=tolerance)
+
+
+@pytest.mark.cuda
+def test_a_model_compiled_and_trained_on_a_gpu_steers_on_a_cpu(toy, tmp_path):
+    command = ["-m", "guidekit", "train", toy.corpus, "-o", tmp_path / "m", "--preset", "tiny"]
+    subprocess.run([sys.executable, *command], check=True)
+    samples = guidekit.sample("space", model=tmp_path / "m", device="cpu", n=20)
+    assert share_right(samples, "space") >= 0.9

@@ -1,0 +1,103 @@
+import errno
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import guidekit
+from guidekit.files import locked
+from guidekit.training.loop import Trainer
+from toy import write_csv
+
+CHECKPOINT = "checkpoint.safetensors"
+
+
+@pytest.fixture
+def run(toy, tmp_path):
+    """A finished run of 300 steps, and the command that takes it further."""
+    folder = shutil.copytree(toy.model, tmp_path / "run")
+    return folder, ("train", toy.corpus, "-o", folder, "--resume", "--steps", 330)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_run_killed_20_times_ends_as_an_unbroken_one(toy, tmp_path):
+    script, one_thread = Path(__file__).with_name("kill.py"), os.environ | {"OMP_NUM_THREADS": "1"}
+    for kills in ("0", "20"):
+        command = [sys.executable, script, toy.corpus, tmp_path / kills, "120", kills]
+        assert subprocess.check_output(command, env=one_thread, text=True).strip() == kills
+    whole, broken = (load_file(tmp_path / kills / CHECKPOINT) for kills in ("0", "20"))
+    assert all(torch.equal(whole[name], broken[name]) for name in whole)
+    assert guidekit.load_model(tmp_path / "0").digest == guidekit.load_model(tmp_path / "20").digest
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_and_stops(cli, run, monkeypatch, number):
+    (folder, command), step = run, Trainer.step
+
+    def signalled(trainer):
+        if trainer.state.position.step == 302:
+            signal.raise_signal(number)
+        return step(trainer)
+
+    monkeypatch.setattr(Trainer, "step", signalled)
+    result = cli.invoke(*command)
+    assert (result.exit_code, "step 303" in result.stdout) == (128 + number, True)
+    assert "step 330" in cli(*command).stdout
+    steps = [
+        json.loads(line)["step"] for line in (folder / "metrics.jsonl").read_text().splitlines()
+    ]
+    assert steps == sorted(steps)
+
+
+def test_max_minutes_saves_and_stops(cli, run):
+    assert "step 301" in cli(*run[1], "--max-minutes", 0).stdout
+
+
+def test_a_full_disk_leaves_the_last_checkpoint(cli, run, monkeypatch):
+    def full(path, data):
+        path.write_text("half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    folder, command = run
+    before = {path.name: path.read_bytes() for path in folder.glob("*.safetensors*")}
+    monkeypatch.setattr(Path, "write_bytes", full)
+    cli.refuses("No space left", *command)
+    assert {path.name: path.read_bytes() for path in folder.glob("*.safetensors*")} == before
+
+
+def test_a_nan_loss_leaves_the_last_checkpoint(cli, run):
+    folder, command = run
+    before = (folder / CHECKPOINT).read_bytes()
+    Path("wild.toml").write_text("[training]\nmuon_rate = 10\nweight_decay = 10\n")
+    cli.refuses("NaN or infinity", *command, "--config", "wild.toml")
+    assert (folder / CHECKPOINT).read_bytes() == before
+
+
+def test_running_out_of_memory_names_the_flag(cli, run, monkeypatch):
+    monkeypatch.setattr(Trainer, "step", lambda trainer: torch.empty(2**60, dtype=torch.uint8))
+    cli.refuses("lower --batch-tokens", *run[1])
+
+
+def test_two_runs_cannot_write_one_folder(cli, run):
+    with locked(run[0] / ".lock", run[0]):
+        cli.refuses("another run is writing", *run[1])
+
+
+def test_nothing_is_overwritten_or_changed_unasked(cli, run, toy, tmp_path):
+    folder, command = run
+    before = (folder / CHECKPOINT).read_bytes()
+    cli.refuses("add --resume", "train", toy.corpus, "-o", folder)
+    cli.refuses("cannot change the preset", *command, "--preset", "base")
+    cli.refuses("cannot change seed", *command, "--seed", 5)
+    cli.refuses("--steps must be higher", *command, "--steps", 10)
+    cli.refuses("other data", "train", write_csv(tmp_path / "b.csv", 50), *command[2:])
+    assert (folder / CHECKPOINT).read_bytes() == before
+    (folder / CHECKPOINT).unlink()
+    cli.refuses("no checkpoint to resume", *command)

@@ -1,0 +1,111 @@
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import guidekit
+from guidekit import GuidekitError
+from guidekit.diffusion.objectives import end_to_end_loss
+from guidekit.training.muon import orthogonalised
+from toy import NOUNS, share_right, write_csv
+
+
+@pytest.mark.parametrize("label", NOUNS)
+@pytest.mark.parametrize("guidance", ["cfg", "classifier:path={}"])
+def test_a_users_own_labels_steer(toy, label, guidance):
+    samples = guidekit.sample(
+        label, model=toy.model, guidance=guidance.format(toy.classifier), n=40
+    )
+    assert share_right(samples, label) >= 0.9
+
+
+def test_the_unconditional_model_writes_both_classes(toy):
+    samples = guidekit.sample("space", model=toy.model, guidance="none", n=60)
+    texts = list(samples)
+    assert min(share_right(texts, label) for label in NOUNS) > 0.1
+
+
+def test_a_classifier_reports_its_accuracy_from_chance_to_certain(toy):
+    last = json.loads((toy.classifier / "metrics.jsonl").read_text().splitlines()[-1])
+    assert last["accuracy at progress 0.0"] < last["accuracy at progress 1.0"] == 1
+
+
+def test_the_paper_objective_learns_and_samples(toy, tmp_path):
+    config = {
+        "model": {"width": 64, "layers": 2, "heads": 2, "embedding": 16},
+        "training": {"learning_rate": 3e-3},
+    }
+    guidekit.train(toy.corpus, tmp_path / "m", preset="paper", config=config, steps=400)
+    samples = guidekit.sample(
+        "space", model=tmp_path / "m", guidance=["cfg:scale=1.5", "clamp:after=0"], n=40
+    )
+    assert share_right(samples, "space") >= 0.8
+    with pytest.raises(GuidekitError, match="needs token logits"):
+        next(guidekit.sample(model=tmp_path / "m", guidance="cfg:space=logits"))
+
+
+def test_the_end_to_end_loss_by_hand():
+    table, x0 = torch.tensor([[0.0], [2.0]]), torch.tensor([[[1.5]]])
+    loss = end_to_end_loss(x0 + 3, x0, torch.tensor([[1]]), table, torch.tensor(0.1))
+    # Squared distances 2.25 and 0.25, so the right token is ahead by 1.
+    assert loss.item() == pytest.approx(9 + 0.313262 + 0.15**2)
+
+
+def test_muon_makes_the_polar_factor():
+    matrix = torch.randn(1, 48, 16, generator=torch.manual_seed(0))
+    u, _, vh = torch.linalg.svd(matrix[0], full_matrices=False)
+    core = u.T @ orthogonalised(matrix)[0] @ vh.T
+    assert torch.allclose(core, core.diag().diag(), atol=1e-3)
+    assert 0.6 < core.diag().min() <= core.diag().max() < 1.25
+
+
+@pytest.mark.parametrize("place", ["norm", "input", "token"])
+def test_a_fine_tune_learns_new_labels_and_joins_an_ensemble(toy, tmp_path, place):
+    nouns = {"round": ["plate", "moon", "onion"], "long": ["spoon", "rocket", "probe"]}
+    data, config = write_csv(tmp_path / "new.csv", nouns=nouns), {"model": {"condition_at": place}}
+    guidekit.train(
+        data,
+        tmp_path / "m",
+        preset="tiny",
+        init=toy.model,
+        config=config,
+        freeze_embeddings=True,
+        steps=120,
+    )
+    assert share_right(guidekit.sample("long", model=tmp_path / "m", n=20), "long", nouns) >= 0.9
+    both = ["cfg", f"ensemble:model={tmp_path / 'm'},target=long"]
+    samples = list(guidekit.sample("space", model=toy.model, guidance=both, n=20))
+    assert sum("rocket" in s.text or "probe" in s.text for s in samples) >= 15
+
+
+def test_bf16_trains_every_weight(toy, tmp_path):
+    config = {
+        "training": {"precision": "bf16", "self_conditioning": 1, "infill": 1, "batch_tokens": 64}
+    }
+    for steps in (3, 6):
+        guidekit.train(toy.corpus, tmp_path / str(steps), preset="tiny", config=config, steps=steps)
+    early, late = (load_file(tmp_path / name / "checkpoint.safetensors") for name in "36")
+    assert [k for k in late if k.startswith("weights/") and torch.equal(early[k], late[k])] == []
+
+
+def test_a_judge_is_fitted_and_loaded(toy, scorers, tmp_path):
+    import transformers as hf
+
+    tokenizer = hf.AutoTokenizer.from_pretrained(scorers.toy)
+    sizes = {
+        "hidden_size": 32,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "intermediate_size": 32,
+    }
+    torch.manual_seed(0)
+    hf.BertModel(hf.BertConfig(vocab_size=len(tokenizer), **sizes)).save_pretrained(
+        tmp_path / "encoder"
+    )
+    tokenizer.save_pretrained(tmp_path / "encoder")
+    guidekit.train_judge(toy.csv, tmp_path / "judge", encoder=str(tmp_path / "encoder"), steps=400)
+    scores = guidekit.load_judge(tmp_path / "judge").score(
+        ["The pan is near the oven.", "The moon is near the star."]
+    )
+    assert scores.argmax(1).tolist() == [0, 1]
