@@ -1,6 +1,5 @@
 """Find plugins by entry point or in files, and build them from what users type."""
 
-import importlib.util
 import inspect
 import logging
 import sys
@@ -129,11 +128,12 @@ def _registered(module: Any) -> list[type[Plugin]]:
 
 
 def _import_file(path: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"_guidekit_file_{path.stem}", path)
-    if not path.is_file() or spec is None or spec.loader is None:
+    """Run the source itself: cached bytecode can miss an edit made within a second."""
+    if not path.is_file() or path.suffix != ".py":
         raise GuidekitError("expected a Python file whose name ends in .py")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    module = ModuleType(f"_guidekit_file_{path.stem}")
+    module.__file__, sys.modules[module.__name__] = str(path), module
+    exec(compile(path.read_bytes(), path, "exec"), vars(module))
     return module
 
 

@@ -1,5 +1,6 @@
 """The command line. A command imports torch only when it runs."""
 
+import ctypes
 import logging
 import os
 import signal
@@ -113,3 +114,12 @@ def main() -> None:
     log = logging.getLogger("guidekit")
     log.handlers = [_Lines()]
     log.setLevel(logging.INFO)
+    _keep_freed_memory()
+
+
+def _keep_freed_memory() -> None:
+    """glibc would hand each step's logits back to the system, and fault them in again."""
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        trim_threshold, mmap_threshold = -1, -3
+        mallopt(trim_threshold, 2**30)
+        mallopt(mmap_threshold, 2**25)

@@ -9,6 +9,7 @@ import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from guidekit.data.sentences import split_sentences
@@ -129,11 +130,13 @@ def _label_reader(
 ) -> Callable[[dict[str, Any], str], dict[str, float]]:
     if column := table.find("labels") or table.find("label"):
         return lambda record, where: read_label(record[column], where)
-    first = next((record for _, record in table if any(record[c] for c in text_columns)), {})
+    first = [record for _, record in islice(table, 1000)]
     columns = [
         name
-        for name, cell in first.items()
-        if name not in text_columns and not _NOT_A_LABEL.fullmatch(name) and _numeric(cell)
+        for name in table.columns
+        if name not in text_columns
+        and not _NOT_A_LABEL.fullmatch(name)
+        and _numeric([record[name] for record in first])
     ]
     if len(columns) < 2:
         raise table.lacks("labels (a label or labels column, or a numeric column for each label)")
@@ -158,6 +161,8 @@ def read_label(cell: Any, where: str) -> dict[str, float]:
     return normalised({unicodedata.normalize("NFC", str(name)): 1 for name in names}, where)
 
 
-def _numeric(cell: Any) -> bool:
-    """Empty cells and decimal commas count, so that such a column is never silently left out."""
-    return cell is None or bool(re.fullmatch(r"\s*([-+]?[\d.,]+([eE][-+]?\d+)?%?)?\s*", str(cell)))
+def _numeric(cells: list[Any]) -> bool:
+    """Half the filled cells are enough, so that a stray one is refused and its column not lost."""
+    filled = [str(cell) for cell in cells if cell not in (None, "")]
+    numbers = [x for x in filled if re.fullmatch(r"\s*[-+]?[\d.,]+([eE][-+]?\d+)?%?\s*", x)]
+    return 2 * len(numbers) >= len(filled)

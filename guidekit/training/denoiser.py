@@ -36,7 +36,7 @@ class DenoiserTask(Task):
         table = network.embeddings()
         x0 = embedding(tokens, table)
         if not network.has_logits:
-            x0 = x0 + alpha_sigma(network.ratio(x0.new_ones(())))[1] * random.normal(*x0.shape)
+            x0 = x0 + alpha_sigma(network.ratio(x0.new_ones(1)))[1] * random.normal(*x0.shape)
         even, focus = random.spread(rows), self.config.focus * self.training
         ratio = network.ratio(even + focus * (math.tau * even).sin() / math.tau)
         x_t = noised(x0, ratio, random.normal(*x0.shape))
@@ -50,7 +50,7 @@ class DenoiserTask(Task):
         if network.has_logits:
             losses = token_loss(network.logits(features, x_t, ratio), tokens)
         else:
-            last_alpha = alpha_sigma(network.ratio(x0.new_zeros(())))[0]
+            last_alpha = alpha_sigma(network.ratio(x0.new_zeros(1)))[0]
             losses = end_to_end_loss(
                 network.x0(features, x_t, ratio), x0, tokens, table, last_alpha
             )

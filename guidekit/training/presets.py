@@ -23,7 +23,7 @@ PRESETS: dict[str, Sections] = {
         "training": {"steps": 600, "batch_tokens": 512, "learning_rate": 5e-3, "save_every": 200},
     },
     "small": {
-        "training": {"accumulate": 4},
+        "training": {"accumulate": 8},
     },
     "base": {
         "data": {"vocabulary": 8192, "max_length": 128},
@@ -66,6 +66,16 @@ PRESETS: dict[str, Sections] = {
             "save_every": 5000,
         },
     },
+}
+# With --init. Full rates would undo much of what the model knows.
+FINE_TUNE: Sections = {
+    "training": {
+        "steps": 1000,
+        "accumulate": 1,
+        "learning_rate": 1e-3,
+        "muon_rate": 3e-3,
+        "decay": 0.5,
+    }
 }
 
 

@@ -1,5 +1,6 @@
 """Train a diffusion language model: from a preset, from another model, or on from a checkpoint."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,6 +18,8 @@ from guidekit.training.denoiser import DenoiserTask
 from guidekit.training.loop import Trainer, TrainResult
 from guidekit.training.starting import start_fresh, start_from
 from guidekit.training.workspace import open_workspace
+
+_log = logging.getLogger(__name__)
 
 
 def train(
@@ -37,14 +40,15 @@ def train(
     """Train on labelled files or a prepared corpus. `output` becomes a model folder.
 
     `config` overrides the preset, which is `small` unless given. With `init`, the tokenizer, the
-    architecture and the first weights are that model's. A resumed run keeps its recipe, but for
-    the `[training]` options that are given again.
+    architecture and the first weights are that model's, and without a preset the run is short and
+    gentle. A resumed run keeps its recipe, but for the `[training]` options that are given again.
     """
     limits = RunLimits(steps=steps, seed=seed, max_minutes=max_minutes)
     given = {"freeze_embeddings": freeze_embeddings or None, "batch_tokens": batch_tokens}
     flags = limits.overrides() | {name: value for name, value in given.items() if value is not None}
     TrainConfig.create(flags, "train")
-    base = presets.preset_sections(preset or "small")
+    fine_tune = preset is None and init is not None
+    base = presets.FINE_TUNE if fine_tune else presets.preset_sections(preset or "small")
     sections, where = presets.config_sections(config)
     with open_workspace(output, DenoiserTask.kind, resume, device) as workspace:
         saved, preset = workspace.saved, workspace.kept("preset", preset) or "small"
@@ -56,6 +60,10 @@ def train(
             _check_kept(recipe, saved, "--resume", {"training": {"freeze_embeddings", "seed"}})
         _check_kept(recipe, _sections_of(old), "--init", {}, free="condition_at")
         corpus = workspace.corpus(data, recipe.data, old.tokenizer if old else None)
+        if "data" in sections and not corpus.folder.is_relative_to(workspace.folder):
+            _log.warning(
+                "%s is prepared already, so [data] in %s is not used", corpus.folder, where
+            )
         tokenizer, options = read_tokenizer(corpus.folder), recipe.training
         longest = corpus.longest
         max_length = saved["max_length"] if saved else old.max_length if old else None

@@ -37,13 +37,13 @@ class Particles(Guidance):
     def load(self, run: Run) -> None:
         model, clean = run.model, run.levels[-1]
         if self.judge:
-            judge = load_judge(self.judge, device=str(model.device))
-            self.order = judge.places(model.labels, "the model")
+            judge = self.scorer = load_judge(self.judge, device=str(model.device))
             self.score = lambda tokens: judge.score(model.decode(tokens)).to(model.device)
         else:
-            network, states = load_classifier(self.path, model), clean.alpha * model.embeddings
-            self.order = network.places(model.labels, "the model")
+            network = self.scorer = load_classifier(self.path, model)  # type: ignore[assignment]
+            states = clean.alpha * model.embeddings
             self.score = lambda tokens: network.log_probabilities(states[tokens], clean).exp()
+        self.order = self.scorer.places(model.labels, "the model")
 
     def reward(self, step: Step, tokens: Tensor) -> Tensor:
         """One number for each row of (rows, length) tokens; higher is better."""

@@ -67,6 +67,7 @@ def test_the_official_story_format_is_joined(tmp_path):
         ("a.csv", "text,Text,label\na,b,c\n", "two columns"),
         ("a.csv", "text,joy,fear\nHi.,-1,2\n", "row 2: the weight of 'joy'"),
         ("a.csv", "text\nHi.\n", "no labels"),
+        ("a.csv", "text,a,b,c\nHi.,n/a,1,2\nHo.,1,1,2\n", "row 2: the weight of 'a'"),
         ("a.jsonl", '{"text": 5, "label": "a"}\n', "must be a string"),
         ("a.jsonl", '{"text": "a", "label": "a"}\n{"text"', "JSON parse error"),
         ("a.xlsx", "x", "must end in"),

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import guidekit
 from exact import traced
 from guidekit import Branch, Guidance, GuidekitError
+from operations import WAITING, Operations
 
 
 def plugin(**hooks):
@@ -92,13 +92,8 @@ def test_the_update_rule_can_be_replaced(exact):
 
 @pytest.mark.parametrize("guidance", ["cfg", "apg", "classifier", "keywords:words=dog"])
 def test_no_step_reads_a_value_back_from_the_device(bundled, guidance):
-    class Reads(TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            called.add(function.__name__.split(".")[0])
-            return function(*args, **kwargs or {})
-
     called, samples = set(), guidekit.sample(model=bundled, guidance=guidance, n=1, steps=3)
-    with Reads():
+    with Operations(called):
         next(samples)
     assert "mm" in called
-    assert not called & {"_local_scalar_dense", "nonzero", "item", "equal"}
+    assert not called & WAITING

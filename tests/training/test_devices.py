@@ -10,6 +10,8 @@ from safetensors.torch import load_file
 
 import guidekit
 from exact import traced
+from guidekit.training.loop import Trainer
+from operations import WAITING, Operations
 from toy import share_right
 
 
@@ -87,3 +89,18 @@ def test_a_model_compiled_and_trained_on_a_gpu_steers_on_a_cpu(toy, tmp_path):
     subprocess.run([sys.executable, *command], check=True)
     samples = guidekit.sample("space", model=tmp_path / "m", device="cpu", n=20)
     assert share_right(samples, "space") >= 0.9
+
+
+@pytest.mark.parametrize("preset", ["tiny", "paper"])
+def test_no_training_step_reads_a_value_back_from_the_device(toy, tmp_path, monkeypatch, preset):
+    step, called = Trainer.step, set()
+
+    def watched(trainer):
+        with Operations(called):
+            return step(trainer)
+
+    monkeypatch.setattr(Trainer, "step", watched)
+    config = {"model": {"width": 16, "heads": 1, "layers": 1}}
+    guidekit.train(toy.corpus, tmp_path / "m", preset=preset, config=config, steps=4)
+    assert "_fused_adamw_" in called
+    assert not called & WAITING

@@ -1,0 +1,18 @@
+"""Question 7: does more emotional text give better control? Equal fine-tunes on each corpus."""
+
+import shlex
+
+from common import arguments, compare, goemotions
+
+import guidekit
+
+args = arguments(__doc__, "stories", "goemotions", steps=300)
+comments = args.output / "comments.jsonl"
+if not comments.exists():
+    guidekit.label(goemotions(args.goemotions, args.output / "raw.jsonl"), comments)
+methods = {}
+for name, data in [("stories", args.stories), ("comments", comments)]:
+    folder = args.output / name
+    guidekit.train(data, folder, init="builtin", steps=args.steps, resume=True)
+    methods[name] = f"cfg --scale 1 --model {shlex.quote(str(folder))}"
+compare(args, methods)

@@ -1,0 +1,117 @@
+"""The examples and the docs' code, at a small size."""
+
+import gzip
+import json
+import re
+import runpy
+import shlex
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import guidekit
+from exact import traced
+from guidekit.registry import Registry
+
+ROOT = Path(__file__).parents[1]
+EXAMPLES = ROOT / "examples"
+
+
+@pytest.fixture
+def small(scorers):
+    return ["-n", "1", "--judge", scorers.emotions, *(f"--metric={m}" for m in scorers.metrics)]
+
+
+@pytest.fixture(autouse=True)
+def no_figures(monkeypatch):
+    monkeypatch.setattr("guidekit.evaluation.figures.draw_figures", lambda cells: [])
+
+
+def test_sampling_from_python(capsys):
+    runpy.run_path(EXAMPLES / "sample.py")
+    assert [line.startswith("Zoë") for line in capsys.readouterr().out.splitlines()] == [
+        False
+    ] * 3 + [True] * 3
+
+
+@pytest.mark.parametrize("spec", sorted(EXAMPLES.rglob("*.toml")), ids=lambda path: path.stem)
+def test_each_comparison_runs(cli, small, spec):
+    cli("compare", spec, *small, "-o", "out")
+    assert len(json.loads(Path("out/results.json").read_text())["cells"]) >= 6
+
+
+def test_the_original_sampler_is_cfg_but_for_its_faults(exact):
+    def states(spec):
+        steps = traced(exact, spec, scale=3, plugins=EXAMPLES / "original_sampler.py")
+        return np.stack([step.state for step in steps])
+
+    correct = states("cfg")
+    assert np.allclose(states("original:apart=false,unguided_x0=false"), correct, atol=1e-3)
+    assert not np.allclose(states("original:apart=false"), correct, atol=0.1)
+    assert not np.allclose(states("original:unguided_x0=false"), correct, atol=0.1)
+
+
+@pytest.mark.hub("sentence-transformers/all-MiniLM-L6-v2")
+def test_the_questions_that_need_training(cli, small, monkeypatch, capsys):
+    names, emotions = (
+        ["amusement", "curiosity", "gratitude", "remorse"],
+        guidekit.load_model().labels,
+    )
+    Path("emotions.txt").write_text("\n".join(names))
+    rows = "".join(f"Comment number {i}.\t{i % 4}\tid{i}\n" for i in range(20))
+    Path("train.tsv.gz").write_bytes(gzip.compress(rows.encode()))
+    Path("stories.csv").write_text(
+        "text,label\n" + "".join(f"Al ran {i}.,{emotions[i % 4]}\n" for i in range(20))
+    )
+    monkeypatch.syspath_prepend(EXAMPLES / "questions")
+    for script, inputs, row in [
+        ("3_condition", ["stories.csv"], "token @ 1 minus norm @ 1"),
+        ("5_fine_tune", ["."], "tuned @ 2 minus fresh @ 2"),
+        ("6_ensemble", ["5_fine_tune"], "two classifiers"),
+        ("7_emotional_text", ["stories.csv", "."], "comments @ 1 minus stories @ 1"),
+    ]:
+        monkeypatch.setattr(sys, "argv", [script, *inputs, "-o", script, "--steps", "2", *small])
+        runpy.run_path(EXAMPLES / "questions" / f"{script}.py")
+        assert row in capsys.readouterr().out
+
+
+def blocks(page, language):
+    return re.findall(
+        f"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL
+    )
+
+
+def test_the_tutorial(cli, small):
+    method, others = blocks("docs/plugins.md", "python")
+    Path("fade.py").write_text(method)
+    Path("others.py").write_text(others)
+    check, sample, compare = (
+        shlex.split(x)[1:] for x in blocks("docs/plugins.md", "console")[0].splitlines()
+    )
+    assert "FAIL" not in cli(*check).stdout
+    assert cli(*sample, "-n", 1).stdout
+    table = cli(
+        *compare,
+        *small,
+        "--plugin",
+        "others.py",
+        "--metric",
+        "questions",
+        "--method",
+        "fade --schedule square",
+    ).stdout
+    assert "fade @ 4" in table
+    assert "questions" in table
+
+
+def test_the_docs_name_every_plugin_and_link_to_files_that_exist():
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("guidekit/assets/*/README.md")]
+    for page in pages:
+        for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
+            assert (page.parent / link).exists(), (page.name, link)
+    manual = (ROOT / "docs/how-it-works.md").read_text(encoding="utf-8")
+    registry = Registry()
+    for name in registry.of_kind(guidekit.Guidance):
+        assert f"`{name}`" in manual or registry.origins[name] != "guidekit"
