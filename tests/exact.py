@@ -37,7 +37,9 @@ class ExactModel(guidekit.Model):
         super().__init__("exact", network, tokenizer, LABELS, {"sentence": about}, True)
         self.calls = []
 
-    def predict(self, x_t, level, condition, *, groups=1, skip_layers=(), **given):
+    def predict(self, x_t, level, conditions, *, skip_layers=(), **given):
+        groups, condition = len(conditions), conditions.flatten(0, 1)
+        x_t = x_t.repeat(groups, 1, 1)
         self.calls.append(SimpleNamespace(x_t=x_t, condition=condition, **given))
         unlabelled = condition.sum(-1, keepdim=True) == 0
         prior = condition.where(~unlabelled, 0.5) @ torch.tensor(GIVEN_LABEL, dtype=torch.float32)

@@ -63,19 +63,18 @@ def by_hand(run: Run, plans: list[Plan], scale: float) -> Tensor:
     keys = noise.row_keys(settings.seed, [plan.index for plan in plans], 1, model.device)
     shape = (len(plans[0].tokens), model.embeddings.shape[1])
     targets = torch.tensor([plan.target for plan in plans], device=model.device)
-    both = torch.cat([targets, torch.zeros_like(targets)])
+    both = torch.stack([targets, torch.zeros_like(targets)])
     x = noise.normal(keys, noise.key(0, "start"), shape)
     x0 = torch.zeros_like(x)
     for index in range(settings.steps):
         now, after = run.levels[index : index + 2]
         c, u = model.predict(
-            x.repeat(2, 1, 1),
+            x,
             now,
             both,
-            previous=x0.repeat(2, 1, 1),
+            previous=torch.stack([x0, x0]),
             temperature=settings.temperature,
             bf16=run.bf16,
-            groups=2,
         )
         x0 = u.x0 + scale * (c.x0 - u.x0)
         move = ddim(x, c.with_x0(x0), now, after, settings.eta)

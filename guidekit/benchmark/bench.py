@@ -1,5 +1,6 @@
 """Measure training and sampling against this device's ceiling and a plain baseline."""
 
+import statistics
 import sys
 import tempfile
 import time
@@ -38,19 +39,19 @@ from guidekit.training.workspace import open_workspace
 
 # Five sentences to a story, of lengths like those of ROCStories.
 _LENGTHS = (8, 10, 12, 13, 15, 58)
-_SAMPLED_LENGTH, _SAMPLING_STEPS, _SCALE = 58, 4, 3.0
+_STORY_LENGTH, _SENTENCE_LENGTH, _SAMPLING_STEPS, _SCALE = 58, 12, 2, 3.0
 _QUALITY_STEPS = (200, 64, 32, 16, 8)
 Figures = dict[str, Any]
 
 
 class _Limits(Options):
-    seconds: float = option(10.0, "least time for each measurement", low=0, high=600)
+    seconds: float = option(5.0, "least time for each measurement", low=0, high=600)
 
 
 def bench(
     *,
     preset: str = "small",
-    seconds: float = 10.0,
+    seconds: float = 5.0,
     compile: bool = False,
     scaling: bool = False,
     quality: bool = False,
@@ -105,8 +106,7 @@ def _training(recipe: presets.Recipe, bundled: Model, device: str, seconds: floa
 
             def ours() -> float:
                 before = trainer.state.position.tokens
-                for _ in range(3):  # enough batches to meet self-conditioning at its usual share
-                    trainer.step()
+                trainer.step()
                 return trainer.state.position.tokens - before
 
             def theirs() -> float:
@@ -114,7 +114,8 @@ def _training(recipe: presets.Recipe, bundled: Model, device: str, seconds: floa
                 plain.train_step(tokens, vectors)
                 return real
 
-            speed = rates({"ours": ours, "plain": theirs}, seconds, trainer.device)
+            # Steps differ in their share of self-conditioning, so the best would flatter.
+            speed = rates({"ours": ours, "plain": theirs}, seconds, trainer.device, statistics.mean)
     length = np.average(_LENGTHS, weights=_LENGTHS)
     each = operations.training(
         recipe.model,
@@ -136,7 +137,7 @@ def _made_up(vocabulary: int, labels: int) -> Iterator[tuple[str, list[int], lis
 def _mixed_batch(
     corpus: Corpus, recipe: presets.Recipe, seed: int, device: torch.device
 ) -> tuple[torch.Tensor, torch.Tensor, int]:
-    """The original's batch of 60 or so texts of any lengths, and its number of real tokens."""
+    """A batch like the original's, of 66 texts of any lengths, and its number of real tokens."""
     generator, rows = torch.Generator().manual_seed(seed), 11 * len(_LENGTHS)
     tokens = torch.randint(recipe.data.vocabulary, (rows, max(_LENGTHS)), generator=generator)
     vectors = torch.tensor(corpus.train.labels[:rows])
@@ -166,20 +167,23 @@ def _sampling(recipe: presets.Recipe, bundled: Model, seconds: float) -> Figures
 
     def theirs() -> float:
         plain.sample(torch.rand(rows, len(labels), device=device), _SAMPLING_STEPS)
-        return rows * _SAMPLED_LENGTH * _SAMPLING_STEPS
+        return rows * _STORY_LENGTH * _SAMPLING_STEPS
 
     works = {
-        "cfg": work(_SCALE, rows, _SAMPLED_LENGTH),
-        "conditional": work(1, rows, _SAMPLED_LENGTH),
+        "cfg": work(_SCALE, rows, _STORY_LENGTH),
+        "conditional": work(1, rows, _STORY_LENGTH),
         "plain": theirs,
-        "hooks": work(_SCALE, 64, 12),
-        "by hand": work(_SCALE, 64, 12, by_hand=True),
+        "sentences": work(_SCALE, rows, _SENTENCE_LENGTH),
+        "hooks": work(_SCALE, 64, _SENTENCE_LENGTH),
+        "by hand": work(_SCALE, 64, _SENTENCE_LENGTH, by_hand=True),
     }
     speed = rates(works, seconds, device)
-    each = 2 * operations.forward(recipe.model, recipe.data.vocabulary, _SAMPLED_LENGTH)
+    sentences = speed["sentences"] / _SENTENCE_LENGTH
+    each = operations.forward(recipe.model, recipe.data.vocabulary, _STORY_LENGTH, branches=2)
     return _against(
         speed["cfg"], speed["plain"], each, device, uses_bf16(device, "auto"), seconds
     ) | {
+        "times_the_baseline_on_sentences": sentences / (speed["plain"] / _STORY_LENGTH),
         "cfg_over_conditioning": speed["conditional"] / speed["cfg"],
         "hooks_over_hand_written": speed["by hand"] / speed["hooks"],
     }

@@ -6,9 +6,11 @@ Softmaxes, norms, the optimiser, and products that are made once a row are left 
 from guidekit.models.denoiser import Architecture
 
 
-def forward(shape: Architecture, vocabulary: int, length: float) -> float:
-    """For one token, from the state to x0."""
-    return _trunk(shape, length) + sum(_ends(shape, vocabulary).values())
+def forward(shape: Architecture, vocabulary: int, length: float, branches: int = 1) -> float:
+    """For one token, from the state to each x0. The branches share what reads the state."""
+    ends = _ends(shape, vocabulary)
+    own = ends.pop("head") + ends.pop("mean", 0)
+    return branches * (_trunk(shape, length) + own) + sum(ends.values())
 
 
 def training(

@@ -11,9 +11,14 @@ Work = Callable[[], float]  # does a piece of work, and returns its size
 _ROUNDS = 5
 
 
-def rates(works: Mapping[str, Work], seconds: float, device: torch.device) -> dict[str, float]:
-    """Each work's best size per second. They take turns, so that a slow spell meets them all."""
-    best = dict.fromkeys(works, 0.0)
+def rates(
+    works: Mapping[str, Work],
+    seconds: float,
+    device: torch.device,
+    summary: Callable[[list[float]], float] = max,
+) -> dict[str, float]:
+    """Each work's size per second, by rounds. They take turns, so a slow spell meets them all."""
+    found: dict[str, list[float]] = {name: [] for name in works}
     for work in works.values():
         work()
     for _ in range(_ROUNDS):
@@ -21,8 +26,8 @@ def rates(works: Mapping[str, Work], seconds: float, device: torch.device) -> di
             size, started = 0.0, _now(device)
             while not size or _now(device) - started < seconds / _ROUNDS:
                 size += work()
-            best[name] = max(best[name], size / (_now(device) - started))
-    return best
+            found[name].append(size / (_now(device) - started))
+    return {name: summary(values) for name, values in found.items()}
 
 
 def ceiling(device: torch.device, bf16: bool, seconds: float) -> float:

@@ -75,23 +75,25 @@ class Denoiser(nn.Module):
 
         `ratio` is each row's alpha/sigma, and a `condition` of zeros means no label. `previous` is
         an earlier x0, or zeros. `known` holds the tokens that are given, and is negative elsewhere.
+        `condition` and `previous` may hold several branches end to end, which share the state.
         """
-        gain = self.shape.embedding**0.5 if self.has_logits else 1.0
         x = self.state_in(x_t)
-        if previous is not None:
-            x = x + self.previous_in(gain * previous)
         if self.has_logits:
             # The words that the state may be, by their frequencies alone, read through the output
             # layer's table. Training does without the gradient of this guess, which is dear.
             with torch.set_grad_enabled(torch.is_grad_enabled() and not self.training):
                 logits = log_likelihood(x_t, ratio, self.embeddings()).add_(self.log_frequency)
             x = x + self.shape.width**0.5 * (logits.softmax(-1) @ self.head.weight)
+        copies = len(condition) // len(x_t)
+        x, ratio = x.repeat(copies, 1, 1), ratio.repeat(copies)
+        if previous is not None:
+            size = self.shape.embedding**0.5 if self.has_logits else 1
+            x = x + self.previous_in(size * previous)
         if known is not None:
+            known = known.repeat(copies, 1)
             x = torch.where((known < 0)[..., None], x, self._clean(known.clamp(min=0)))
-        label, at = (
-            self.label_out(functional.silu(self.label_in(condition))),
-            self.shape.condition_at,
-        )
+        label = self.label_out(functional.silu(self.label_in(condition)))
+        at = self.shape.condition_at
         if at == "input":
             x = x + label[:, None]
         in_norms, as_token = (label if at == "norm" else None), (label if at == "token" else None)
@@ -99,9 +101,8 @@ class Denoiser(nn.Module):
 
     def _clean(self, tokens: Tensor) -> Tensor:
         if self.has_logits:
-            return self.given + self.shape.width**0.5 * functional.embedding(
-                tokens, self.head.weight
-            )
+            rows = functional.embedding(tokens, self.head.weight)
+            return self.given + self.shape.width**0.5 * rows
         return self.given + self.state_in(functional.embedding(tokens, self.table))
 
     def logits(
@@ -111,7 +112,8 @@ class Denoiser(nn.Module):
         prior = functional.linear(
             features / temperature, self.head.weight, self.head.bias / temperature
         )
-        return log_likelihood(x_t, ratio, self.embeddings()).add_(prior)
+        by_branch = prior.float().unflatten(0, (-1, len(x_t)))
+        return by_branch.add_(log_likelihood(x_t, ratio, self.embeddings())).flatten(0, 1)
 
     def x0(self, features: Tensor, x_t: Tensor, ratio: Tensor, temperature: float = 1) -> Tensor:
         """The expected clean embeddings, in fp32."""

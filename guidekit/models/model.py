@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from tokenizers import Tokenizer
@@ -91,37 +91,44 @@ class Model:
         self,
         x_t: Tensor,
         level: Level,
-        condition: Tensor,
+        conditions: Tensor,
         *,
         previous: Tensor | None = None,
         known: Tensor | None = None,
         skip_layers: Sequence[int] = (),
         temperature: float = 1.0,
         bf16: bool = False,
-        groups: int = 1,
     ) -> list[Prediction]:
-        """One pass of the denoiser, with the rows cut into `groups` equal predictions."""
+        """One pass for all branches. `conditions` and `previous` begin with (branches, rows)."""
         network, ratio = self.network, x_t.new_full((len(x_t),), level.ratio)
-        inputs = (x_t, ratio, condition, previous if self.self_conditioned else None, known)
-        hidden, clean = [], []
+        previous = previous if self.self_conditioned else None
+        hidden, clean, branches = [], [], (len(conditions), -1)
         with autocast(self.device, bf16):
-            for part in self._parts(x_t):
-                chunk = (None if tensor is None else tensor[part] for tensor in inputs)
-                hidden.append(network(*chunk, tuple(skip_layers)))
-                clean.append(network.x0(hidden[-1], x_t[part], ratio[part], temperature))
-        features, x0, size = torch.cat(hidden), torch.cat(clean), len(x_t) // groups
+            for part in self._parts(x_t, len(conditions)):
+                features = network(
+                    x_t[part],
+                    ratio[part],
+                    conditions[:, part].flatten(0, 1),
+                    None if previous is None else previous[:, part].flatten(0, 1),
+                    None if known is None else known[part],
+                    tuple(skip_layers),
+                )
+                x0 = network.x0(features, x_t[part], ratio[part], temperature)
+                hidden.append(features.unflatten(0, branches))
+                clean.append(x0.unflatten(0, branches))
 
-        def prediction(rows: slice) -> Prediction:
-            def logits() -> Tensor:
-                with autocast(self.device, bf16):
-                    return network.logits(features[rows], x_t[rows], ratio[rows], temperature)
+        def logits(branch: int) -> Tensor:
+            with autocast(self.device, bf16):
+                features = torch.cat([part[branch] for part in hidden])
+                return network.logits(features, x_t, ratio, temperature)
 
-            return Prediction(x0[rows], self.embeddings, logits if self.has_logits else None)
+        return [
+            Prediction(x0, self.embeddings, partial(logits, branch) if self.has_logits else None)
+            for branch, x0 in enumerate(torch.cat(clean, 1))
+        ]
 
-        return [prediction(slice(start, start + size)) for start in range(0, len(x_t), size)]
-
-    def _parts(self, x: Tensor) -> list[slice]:
+    def _parts(self, x: Tensor, branches: int = 1) -> list[slice]:
         rows, length = x.shape[:2]
-        count = -(-rows * length // _CPU_TOKENS) if self.device.type == "cpu" else 1
+        count = -(-branches * rows * length // _CPU_TOKENS) if self.device.type == "cpu" else 1
         size = -(-rows // count)
         return [slice(start, start + size) for start in range(0, rows, size)]

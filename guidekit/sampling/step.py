@@ -87,7 +87,7 @@ class Step:
         self, branches: Sequence[tuple[Branch, Tensor | None]], x_t: Tensor
     ) -> list[Prediction]:
         """One pass for branches, with their own last x0, that share a model and its layers."""
-        first, count = branches[0][0], len(branches)
+        first = branches[0][0]
         model = first.model or self.model
         conditions, memories = [], []
         for branch, own in branches:
@@ -95,17 +95,16 @@ class Step:
             conditions.append(given.expand(len(x_t), len(model.labels)))
             memory = {"guided": self.previous, "own": own, "none": None}[branch.memory]
             memories.append(torch.zeros_like(x_t) if memory is None else memory)
-        self.passes["denoiser"] += count * self.slots
+        self.passes["denoiser"] += len(branches) * self.slots
         return model.predict(
-            x_t.repeat(count, 1, 1),
+            x_t,
             self.level,
-            torch.cat(conditions),
-            previous=torch.cat(memories),
-            known=None if self.known is None else self.known.repeat(count, 1),
+            torch.stack(conditions),
+            previous=torch.stack(memories),
+            known=self.known,
             skip_layers=first.skip_layers,
             temperature=self.run.settings.temperature,
             bf16=self.run.bf16,
-            groups=count,
         )
 
     def keep(self, slots: Tensor) -> Tensor:

@@ -59,12 +59,23 @@ def test_bundled_weights_are_small_fp16_files_with_a_card(name):
 def test_the_likelihood_term_is_bayes_rule_and_temperature_leaves_it(bundled):
     x_t, level = torch.randn(1, 2, 64, generator=torch.manual_seed(0)), guidekit.Level.at(2.0)
     cold, warm = (
-        bundled.predict(x_t, level, torch.zeros(1, 4), temperature=t)[0].logits for t in (0.5, 1)
+        bundled.predict(x_t, level, torch.zeros(1, 1, 4), temperature=t)[0].logits for t in (0.5, 1)
     )
     density = -(x_t[:, :, None] - level.alpha * bundled.embeddings).square().sum(-1) / (
         2 * level.sigma**2
     )
     assert torch.allclose((2 * warm - cold).log_softmax(-1), density.log_softmax(-1), atol=1e-3)
+
+
+def test_branches_in_one_pass_are_as_each_alone(bundled):
+    generator = torch.manual_seed(0)
+    x_t, *previous = torch.randn(3, 40, 12, 64, generator=generator)
+    conditions, level = torch.rand(2, 40, 4, generator=generator), guidekit.Level.at(2.0)
+    together = bundled.predict(x_t, level, conditions, previous=torch.stack(previous) / 8)
+    for both, condition, own in zip(together, conditions, previous, strict=True):
+        (alone,) = bundled.predict(x_t, level, condition[None], previous=own[None] / 8)
+        assert torch.allclose(both.x0, alone.x0, atol=1e-4)
+        assert torch.allclose(both.x0, both.logits.softmax(-1) @ bundled.embeddings, atol=1e-4)
 
 
 @pytest.mark.hub("sentence-transformers/all-MiniLM-L6-v2")

@@ -79,7 +79,7 @@ def test_the_store_follows_select_and_the_noise_does_not(exact):
 def test_a_branch_chooses_its_self_conditioning(exact, memory):
     exact.calls.clear()
     steps = traced(exact, f"cfg:memory={memory}", schedule="stepped:levels=1/1/0/1", steps=4)
-    second, fourth = (exact.calls[i].previous[4:].numpy() for i in (1, 3))
+    second, fourth = (exact.calls[i].previous[1].numpy() for i in (1, 3))
     own = traced(exact, "none", steps=4)[0].x0
     assert second == pytest.approx({"guided": steps[0].x0, "own": own, "none": 0}[memory], abs=1e-6)
     assert fourth.any() == (memory == "guided")
