@@ -1,3 +1,4 @@
+import os
 from types import SimpleNamespace
 
 import pytest
@@ -8,6 +9,12 @@ import guidekit
 from exact import ExactModel
 from guidekit.cli import main
 from toy import write_csv
+
+
+def pytest_configure():
+    """The tests run in several processes, so each keeps to one thread."""
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 
 def pytest_runtest_setup(item):

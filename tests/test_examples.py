@@ -37,8 +37,10 @@ def test_sampling_from_python(capsys):
 
 
 @pytest.mark.parametrize("spec", sorted(EXAMPLES.rglob("*.toml")), ids=lambda path: path.stem)
-def test_each_comparison_runs(cli, small, spec):
-    cli("compare", spec, *small, "-o", "out")
+def test_each_comparison_runs(cli, small, toy, scorers, spec):
+    needs_bundled = "classifier" in spec.read_text(encoding="utf-8")
+    quicker = [] if needs_bundled else ["--model", toy.model, "--judge", scorers.toy]
+    cli("compare", spec, *small, *quicker, "-o", "out")
     assert len(json.loads(Path("out/results.json").read_text())["cells"]) >= 6
 
 
@@ -84,7 +86,10 @@ def blocks(page, language):
 
 
 def test_the_tutorial(cli, small):
-    method, others = blocks("docs/plugins.md", "python")
+    method, joining, others = blocks("docs/plugins.md", "python")
+    Path("fresh.py").write_text(joining)
+    stacked = ("sample", "--plugin", "fresh.py", "-n", 1, "--guidance", "cfg")
+    assert cli(*stacked, "--guidance", "fresh:scale=30").stdout != cli(*stacked).stdout
     Path("fade.py").write_text(method)
     Path("others.py").write_text(others)
     check, sample, compare = (

@@ -18,6 +18,7 @@ from guidekit.cli import flags
 @flags.targets
 @click.option("--corpus", metavar="FILE", help="Real texts, to measure beside the rest.")
 @flags.unit
+@flags.sampler
 @flags.seed
 @flags.judge
 @flags.metric

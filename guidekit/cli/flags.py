@@ -48,6 +48,11 @@ unit = click.option("--unit", metavar="sentence|story", help="Whose lengths to d
 batch_size = click.option("--batch-size", type=int, metavar="B", help="Most texts in a batch.")
 config = click.option("--config", metavar="FILE.toml", help="Options of the model and training.")
 
+sampler = together(
+    click.option("--steps", type=int, metavar="K", help="Denoising steps."),
+    click.option("--eta", type=float, metavar="E", help="Fresh noise in a step, from 0 to 1."),
+    click.option("--temperature", type=float, metavar="T", help="Lower is safer and duller."),
+)
 training = together(
     click.argument("data", nargs=-1, required=True),
     folder,

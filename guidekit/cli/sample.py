@@ -28,9 +28,7 @@ from guidekit.terminal import printable, progress
 @click.option("--mask-last", metavar="20|10%", help="No guidance in the last steps.")
 @click.option("--prompt", metavar="TEXT", help="The beginning of each text.")
 @click.option("--template", metavar="TEXT", help='A text with gaps: "Tom ___ because ___3."')
-@click.option("--steps", type=int, metavar="K", help="Denoising steps.")
-@click.option("--eta", type=float, metavar="E", help="Fresh noise in a step, from 0 to 1.")
-@click.option("--temperature", type=float, metavar="T", help="Lower is safer and duller.")
+@flags.sampler
 @flags.seed
 @flags.batch_size
 @flags.device

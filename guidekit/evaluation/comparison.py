@@ -25,6 +25,7 @@ _BASELINES = [
     Method(results.UNCONDITIONAL, {"guidance": ["none"]}),
     Method(results.PLAIN, {"guidance": ["cfg"], "scale": 1}),
 ]
+_SETTINGS = ("unit", "steps", "eta", "temperature", "seed", "batch_size")
 _log = logging.getLogger(__name__)
 
 
@@ -45,8 +46,8 @@ def compare(
     """Write samples, figures and `report.html` to a folder, and return what `results.json` holds.
 
     `spec` is a TOML file of options, and those given here win: `methods`, `scales`, `n`, `model`,
-    `targets`, `corpus`, `unit`, `seed`, `judge`, `metrics`, `plugins`, `batch_size` and `device`.
-    Cells that the folder holds already are not made again.
+    `targets`, `corpus`, `unit`, `steps`, `eta`, `temperature`, `seed`, `judge`, `metrics`,
+    `plugins`, `batch_size` and `device`. Cells that the folder holds already are not made again.
     """
     wanted, folder = read_spec(spec, options), Path(output)
     shared, registry = wanted.shared, Registry(wanted.plugins)
@@ -95,11 +96,7 @@ def _check_folder(folder: Path) -> None:
 def _jobs(wanted: Spec, registry: Registry) -> Iterator[_Job]:
     shared = wanted.shared
     model_named = cache(partial(load_model, device=shared.device))
-    common: dict[str, Any] = {
-        "unit": shared.unit,
-        "seed": shared.seed,
-        "batch_size": shared.batch_size,
-    }
+    common = {k: v for k, v in shared.values().items() if k in _SETTINGS and v is not None}
     # This refuses a wrong unit before any target is drawn for it.
     sample(
         model=model_named(shared.model),
@@ -113,8 +110,8 @@ def _jobs(wanted: Spec, registry: Registry) -> Iterator[_Job]:
     for method in [*_BASELINES, *wanted.methods]:
         arguments: dict[str, Any] = {
             "guidance": ["cfg"],
-            **method.arguments,
             **common,
+            **method.arguments,
             "plugins": registry,
         }
         arguments["model"] = model_named(arguments.get("model", shared.model))

@@ -1,11 +1,13 @@
 """How far guidance takes a text from the embeddings of real tokens, step by step."""
 
 import time
+from functools import lru_cache
 
 import torch
 from torch import Tensor
 
 from guidekit.diffusion.prediction import Prediction
+from guidekit.diffusion.update import Level
 from guidekit.models.model import Model
 from guidekit.plugin import Guidance
 from guidekit.sampling.run import Run
@@ -39,22 +41,24 @@ class Drift(Guidance):
         return {
             "x0": x0.mean(0).tolist(),
             "state": state.mean(0).tolist(),
-            "real_state": self._real(),
+            "real_state": list(_of_real_text(self.run.model, tuple(self.run.levels[1:]))),
             "x0_by_text": x0.mean(1).tolist(),
             "state_by_text": state.mean(1).tolist(),
         }
 
-    def _real(self) -> list[float]:
-        """Real text noised as much. The distance is by token, so only their frequencies matter."""
-        model, generator = self.run.model, torch.Generator().manual_seed(0)
-        frequencies = model.network.log_frequency.exp().cpu()
-        tokens = frequencies.multinomial(_REAL_TOKENS, replacement=True, generator=generator)
-        x0 = model.embeddings[tokens.view(-1, 32)]
-        noise = torch.randn(x0.shape, generator=generator).to(model.device)
-        return [
-            distance(model, level.alpha * x0 + level.sigma * noise, level.alpha).mean().item()
-            for level in self.run.levels[1:]
-        ]
+
+@lru_cache(maxsize=1)  # the cells of a comparison mostly share their model and their steps
+def _of_real_text(model: Model, levels: tuple[Level, ...]) -> tuple[float, ...]:
+    """Real text noised as much. The distance is by token, so only their frequencies matter."""
+    generator = torch.Generator().manual_seed(0)
+    frequencies = model.network.log_frequency.exp().cpu()
+    tokens = frequencies.multinomial(_REAL_TOKENS, replacement=True, generator=generator)
+    x0 = model.embeddings[tokens.view(-1, 32)]
+    noise = torch.randn(x0.shape, generator=generator).to(model.device)
+    return tuple(
+        distance(model, level.alpha * x0 + level.sigma * noise, level.alpha).mean().item()
+        for level in levels
+    )
 
 
 def distance(model: Model, x: Tensor, alpha: float) -> Tensor:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 RESAMPLES = 1000
+_DRAWS_AT_ONCE = 2**20
 _WORD = re.compile(r"[^\W_]+(?:['’][^\W_]+)*")
 
 
@@ -42,18 +43,20 @@ class Measure:
     @property
     def value(self) -> float:
         """NaN where there is nothing to count, such as the pairs of one-word texts."""
-        return self._over(slice(None))
+        return float(self._over(slice(None)))
 
     @cached_property
     def replicates(self) -> np.ndarray:
         """The value on resampled texts. Measures of equally many texts share the draws."""
         rng, n = np.random.default_rng(0), len(self.totals)
-        return np.array([self._over(rng.integers(n, size=n)) for _ in range(RESAMPLES)])
+        block = max(1, _DRAWS_AT_ONCE // n)
+        sizes = (min(block, RESAMPLES - done) for done in range(0, RESAMPLES, block))
+        return np.concatenate([self._over(rng.integers(n, size=(size, n))) for size in sizes])
 
-    def _over(self, rows: slice | np.ndarray) -> float:
-        count = self.counts[rows].sum()
-        mean = self.totals[rows].sum() / count if count else np.nan
-        return float(np.exp(mean) if self.exponential else mean)
+    def _over(self, rows: slice | np.ndarray) -> np.ndarray:
+        count = self.counts[rows].sum(-1)
+        mean = self.totals[rows].sum(-1) / np.where(count, count, np.nan)
+        return np.exp(mean) if self.exponential else mean
 
 
 def estimate(measure: Measure, minus: Measure | None = None) -> dict[str, Any]:

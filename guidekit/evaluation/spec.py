@@ -35,6 +35,9 @@ class Shared(Options):
     targets: str | None = None
     corpus: str | None = None
     unit: str | None = None
+    steps: int | None = None
+    eta: float | None = None
+    temperature: float | None = None
     seed: int = option(0, "of targets and noise", low=0, high=2**63 - 1)
     judge: str = "builtin"
     batch_size: int | None = None

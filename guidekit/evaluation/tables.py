@@ -23,7 +23,7 @@ TITLES = {
     "drift_x0": "Drift of x0",
     "drift_state": "Drift of the state",
 }
-HEADLINE = ("mse", "accuracy", "perplexity", "distinct_2", "words")
+HEADLINE = ("mse", "accuracy", "perplexity", "distinct_2", "repeated", "words")
 
 
 def number(value: float | None, like: float | None = None, sign: str = "") -> str:

@@ -52,19 +52,21 @@ def _predict(step: Step, check: Checks) -> tuple[Prediction, dict[int, dict[str,
         withheld = step.run.withholding and not calls["combine"]
         wanted[_CORE] = {"plain": Branch(None if withheld else step.condition)}
 
-    passes = defaultdict(list)
+    # A pass runs one network. Within it, branches that several plugins ask for are made once.
+    passes: dict[object, dict[object, list[tuple[int, str]]]] = defaultdict(dict)
     for place, branches in wanted.items():
         for name, branch in branches.items():
-            passes[branch.model or step.model, tuple(branch.skip_layers)].append((place, name))
+            network = branch.model or step.model, tuple(branch.skip_layers)
+            memory = (place, name) if branch.memory == "own" else branch.memory
+            passes[network].setdefault((id(branch.condition), memory), []).append((place, name))
     made: dict[int, dict[str, Prediction]] = defaultdict(dict)
     memories, step.memories = step.memories, {}
-    for keys in passes.values():
-        together = [(wanted[place][name], memories.get((place, name))) for place, name in keys]
-        for (place, name), prediction in zip(
-            keys, step.predict_together(together, step.x_t), strict=True
-        ):
-            made[place][name], step.memories[place, name] = prediction, prediction.x0
+    for askers in (list(alike.values()) for alike in passes.values()):
+        together = [(wanted[p][n], memories.get((p, n))) for (p, n), *_ in askers]
+        for keys, prediction in zip(askers, step.predict_together(together, step.x_t), strict=True):
             check.finite("the denoiser", prediction.x0)
+            for place, name in keys:
+                made[place][name], step.memories[place, name] = prediction, prediction.x0
 
     if combiner is None:
         return made[_CORE]["plain"], made

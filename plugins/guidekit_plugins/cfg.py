@@ -14,13 +14,17 @@ class CFG(Guidance):
     """Classifier-free guidance: u + s·(c − u)."""
 
     name = "cfg"
-    scale: float = option(4.0, "0 is unconditional, and 1 is plain conditioning")
+    scale: float | None = option(None, "0 is unconditional, 1 is plain; 5, or 2 on logits")
     space: Literal["x0", "logits"] = option("x0", "what is mixed")
     rescale: float = option(0.0, "share of the way back to c's deviation", low=0, high=1)
     memory: Literal["guided", "own", "none"] = option("guided", "u's self-conditioning")
 
+    def validate(self) -> None:
+        usual = 5.0 if self.space == "x0" else 2.0  # mixed logits break down sooner
+        self.scale = self.full = usual if self.scale is None else self.scale
+
     def branches(self, step: Step) -> dict[str, Branch]:
-        s = step.scale(self.scale)
+        s = step.scale(self.full)
         if s == 1:
             return {}  # the loop makes the plain conditional prediction
         if s == 0 and not self.rescale:
@@ -30,7 +34,7 @@ class CFG(Guidance):
     def combine(self, step: Step, predictions: dict[str, Prediction]) -> Prediction:
         if "c" not in predictions:
             return predictions["u"]
-        c, u, s = predictions["c"], predictions["u"], step.scale(self.scale)
+        c, u, s = predictions["c"], predictions["u"], step.scale(self.full)
         if self.space == "logits":
             guided = c.with_logits(u.logits + s * (c.logits - u.logits))
         else:

@@ -13,7 +13,7 @@ class ClassifierGuidance(Guidance):
     """
 
     name = "classifier"
-    scale: float = option(3.0, "multiplies the gradient; 0 is off")
+    scale: float = option(80.0, "multiplies the gradient; 0 is off")
     path: str = option("builtin", "a folder from train-classifier")
     target: str | None = option(None, "its own target, in place of the text's")
     updates: int = option(1, "gradient steps after each denoising step", low=1, high=100)

@@ -10,7 +10,7 @@ class Stepped(Schedule):
     """Plateaus that fall toward the end."""
 
     name = "stepped"
-    levels: tuple[float, ...] = option((1.0, 0.5, 0.0), "f on each plateau")
+    levels: tuple[float, ...] = option((1.0, 0.75, 0.5, 0.25), "f on each plateau")
     breaks: tuple[float, ...] = option((), "where plateaus end; evenly if none", low=0, high=1)
 
     def validate(self) -> None:

@@ -24,12 +24,12 @@ def test_a_comparison_writes_its_table_samples_and_report(cli, command, toy):
         "--method",
         f"classifier:path={toy.classifier}",
     )
-    table = cli(*command, *methods, "--scales", "1,3", "--corpus", toy.csv).stdout
+    table = cli(*command, *methods, "--scales", "1,3", "--steps", 5, "--corpus", toy.csv).stdout
     results = json.loads(Path("out/results.json").read_text())
     found = results["cells"]
     assert [cell["scale"] for cell in found] == [None, None, 1, 3, 1, 3, None]
     assert all(name in table for name in ("unconditional", "plain conditioning", "real texts"))
-    assert [cell["cost"]["denoiser_passes"] for cell in found[2:4]] == [4, 6]
+    assert [cell["cost"]["denoiser_passes"] for cell in found[:5]] == [5, 5, 4, 6, 5]
     assert found[4]["cost"]["classifier_passes"] > 0
     rows = [
         [json.loads(line) for line in Path("out", c["samples"]).read_text().splitlines()]

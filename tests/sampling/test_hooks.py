@@ -59,6 +59,18 @@ def test_a_plugin_that_needs_cleared_logits_says_so(exact):
         traced(exact, ["cfg", plugin(observe=lambda self, prediction: prediction.logits)])
 
 
+def test_a_branch_that_two_plugins_ask_for_is_made_once(exact):
+    def edit_prediction(self, predictions):
+        return predictions["mine"]
+
+    def branches(self, step):
+        return {"mine": Branch(step.condition), "other": Branch(step.condition, "own")}
+
+    both = ["cfg", plugin(branches=branches, edit_prediction=edit_prediction)]
+    assert next(guidekit.sample(model=exact, guidance=both, steps=4)).passes == {"denoiser": 12}
+    assert traced(exact, both)[-1].state == pytest.approx(traced(exact, ())[-1].state, abs=1e-5)
+
+
 def test_the_store_follows_select_and_the_noise_does_not(exact):
     class Copies(Guidance):
         def start(self, run):

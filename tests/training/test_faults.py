@@ -28,10 +28,10 @@ def run(toy, tmp_path):
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_run_killed_20_times_ends_as_an_unbroken_one(toy, tmp_path):
-    script, one_thread = Path(__file__).with_name("kill.py"), os.environ | {"OMP_NUM_THREADS": "1"}
+    script = Path(__file__).with_name("kill.py")
     for kills in ("0", "20"):
         command = [sys.executable, script, toy.corpus, tmp_path / kills, "120", kills]
-        assert subprocess.check_output(command, env=one_thread, text=True).strip() == kills
+        assert subprocess.check_output(command, text=True).strip() == kills
     whole, broken = (load_file(tmp_path / kills / CHECKPOINT) for kills in ("0", "20"))
     assert all(torch.equal(whole[name], broken[name]) for name in whole)
     assert guidekit.load_model(tmp_path / "0").digest == guidekit.load_model(tmp_path / "20").digest
