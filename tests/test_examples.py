@@ -88,7 +88,7 @@ def blocks(page, language):
 def test_the_tutorial(cli, small):
     method, joining, others = blocks("docs/plugins.md", "python")
     Path("fresh.py").write_text(joining)
-    stacked = ("sample", "--plugin", "fresh.py", "-n", 1, "--guidance", "cfg")
+    stacked = ("sample", "--plugin", "fresh.py", "-n", 1, "--length", 60, "--guidance", "cfg")
     assert cli(*stacked, "--guidance", "fresh:scale=30").stdout != cli(*stacked).stdout
     Path("fade.py").write_text(method)
     Path("others.py").write_text(others)

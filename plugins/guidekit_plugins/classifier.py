@@ -13,7 +13,8 @@ class ClassifierGuidance(Guidance):
     """
 
     name = "classifier"
-    scale: float = option(80.0, "multiplies the gradient; 0 is off")
+    scale: float = option(4.0, "multiplies the gradient; 0 is off")
+    gain: float = option(20.0, "multiplies the scale; with both at 1, a step is Bayes' rule", low=0)
     path: str = option("builtin", "a folder from train-classifier")
     target: str | None = option(None, "its own target, in place of the text's")
     updates: int = option(1, "gradient steps after each denoising step", low=1, high=100)
@@ -31,7 +32,8 @@ class ClassifierGuidance(Guidance):
         self.order = torch.tensor(order, device=run.model.device)
 
     def edit_state(self, step: Step, state: Tensor, move: Move) -> Tensor | None:
-        if step.last or not step.weight * self.scale:
+        strength = self.gain * self.scale
+        if step.last or not step.weight * strength:
             return None
         target = step.condition[:, self.order] if self.fixed is None else self.fixed
         for _ in range(self.updates):
@@ -40,7 +42,7 @@ class ClassifierGuidance(Guidance):
                 fit = target * self.network.log_probabilities(x, step.next_level)
                 (gradient,) = torch.autograd.grad(fit.sum(), x)
             step.count_pass("classifier")
-            pull = self.scale * move.variance * gradient - self.tie * (state - move.mean)
+            pull = strength * move.variance * gradient - self.tie * (state - move.mean)
             state = state + step.weight * pull / self.updates
         return state
 

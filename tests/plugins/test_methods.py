@@ -124,7 +124,7 @@ def test_an_exact_classifier_at_scale_1_gives_the_conditional_distribution(exact
     exact.calls.clear()
     options = {"n": 3000, "batch_size": 3000, "steps": 100, "mask_last": 5}
     found = shares(
-        guidekit.sample("glad", model=exact, guidance="classifier:scale=1,tie=0", **options)
+        guidekit.sample("glad", model=exact, guidance="classifier:scale=1,gain=1", **options)
     )
     assert found == pytest.approx(GIVEN_LABEL[0], abs=0.03)
     assert not any(call.condition.any() for call in exact.calls)

@@ -12,7 +12,7 @@ from toy import NOUNS, share_right, write_csv
 
 
 @pytest.mark.parametrize("label", NOUNS)
-@pytest.mark.parametrize("guidance", ["cfg", "classifier:path={},scale=8"])
+@pytest.mark.parametrize("guidance", ["cfg", "classifier:path={}"])
 def test_a_users_own_labels_steer(toy, label, guidance):
     samples = guidekit.sample(
         label, model=toy.model, guidance=guidance.format(toy.classifier), n=40
