@@ -56,14 +56,14 @@ class Model:
         return [Level.at(ratio) for ratio in ratios.tolist()]
 
     def clear_targets(self, label: str, unit: str | None = None) -> list[list[float]]:
-        """What a bare label stands for: the clearer half of the real texts that have it on top.
+        """What a bare label stands for: the clearest quarter of the real texts with it on top.
 
         A judge never gives a one-hot vector, so a model trained on its scores has not seen one.
         """
         for about in (self.statistics[unit or self.unit], *self.statistics.values()):
             if targets := about.targets.get(label):
-                clearer = targets[len(targets) // 2 :]
-                return [as_vector(target, self.labels, self.name) for target in clearer]
+                clearest = targets[len(targets) * 3 // 4 :]
+                return [as_vector(target, self.labels, self.name) for target in clearest]
         return [as_vector({label: 1}, self.labels, self.name)]
 
     def condition(self, target: str | Mapping[str, float]) -> Tensor:
