@@ -53,7 +53,7 @@ def test_output_streams_from_a_run_too_long_to_finish(exact):
 def test_a_bare_label_stands_for_real_targets_and_weights_for_themselves(bundled):
     bare = [s.target for s in guidekit.sample("JOY", model=bundled, steps=1, n=8)]
     real = [target["joy"] for target in bundled.statistics["sentence"].targets["joy"]]
-    assert all(np.quantile(real, 0.75) < target["joy"] < 1 for target in bare)
+    assert all(0.5 < np.quantile(real, 0.75) < target["joy"] < 1 for target in bare)
     assert len({target["joy"] for target in bare}) > 1
     mixed = next(guidekit.sample("joy=70, Sadness=30", model=bundled, steps=1)).target
     assert mixed == {"anger": 0, "joy": 0.7, "optimism": 0, "sadness": 0.3}
