@@ -71,7 +71,7 @@ def test_a_fine_tune_learns_new_labels_and_joins_an_ensemble(toy, tmp_path, plac
         init=toy.model,
         config=config,
         freeze_embeddings=True,
-        steps=120,
+        steps=250,
     )
     assert share_right(guidekit.sample("long", model=tmp_path / "m", n=20), "long", nouns) >= 0.9
     both = ["cfg", f"ensemble:model={tmp_path / 'm'},target=long"]
