@@ -17,7 +17,11 @@ def pick_device(name: str = "auto") -> torch.device:
     name = str(name).lower()
     if name not in valid:
         raise GuidekitError(f"no device {brief(name)} here; devices: {', '.join(valid)}")
-    return torch.device(("cuda" if gpus else "cpu") if name == "auto" else name)
+    device = torch.device(("cuda" if gpus else "cpu") if name == "auto" else name)
+    if device.type == "cuda":
+        # cuDNN's attention builds a plan for each new shape, and batches of texts have many.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+    return device
 
 
 def has_fast_bf16(device: torch.device) -> bool:

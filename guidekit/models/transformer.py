@@ -24,6 +24,7 @@ class Block(nn.Module):
         self.out = nn.Linear(width, width, bias=False)
         self.up = nn.Linear(width, mlp * width, bias=False)
         self.down = nn.Linear(mlp * width, width, bias=False)
+        self.dropout = nn.Dropout(0.0)  # training sets the share
         nn.init.zeros_(self.out.weight)
         nn.init.zeros_(self.down.weight)
 
@@ -32,9 +33,9 @@ class Block(nn.Module):
         h = _mixed(torch.addcmul(shift_1, norm(x), 1 + scale_1), self.neighbours[0])
         q, k, v = self.qkv(h).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4).contiguous()
         read = _attention(_rotated(q, turn), _rotated(k, turn), v)
-        x = x + self.out(read.transpose(1, 2).flatten(2))
+        x = x + self.dropout(self.out(read.transpose(1, 2).flatten(2)))
         h = _mixed(torch.addcmul(shift_2, norm(x), 1 + scale_2), self.neighbours[1])
-        return x + self.down(self.up(h).relu_().square())
+        return x + self.dropout(self.down(self.up(h).relu_().square()))
 
 
 def _attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -99,6 +100,12 @@ class Transformer(nn.Module):
             if layer not in skip_layers:
                 x = block(x, modulation, turn)
         return norm(x[:, -length:])
+
+
+def set_dropout(network: nn.Module, share: float) -> None:
+    for module in network.modules():
+        if isinstance(module, Block):
+            module.dropout.p = share
 
 
 def compile_blocks(network: nn.Module) -> None:

@@ -16,6 +16,7 @@ class TrainConfig(Options):
     learning_rate: float = option(2.5e-3, "AdamW's rate", low=0, high=10)
     muon_rate: float = option(0.01, "Muon's rate", low=0, high=10)
     weight_decay: float = option(0.01, "decay of the blocks' matrices", low=0, high=10)
+    dropout: float = option(0.0, "share of each block's output that is dropped", low=0, high=0.9)
     warmup: int = option(50, "steps over which the rate rises", low=0)
     decay: float = option(0.2, "last share of the steps, over which it falls to 0", low=0, high=1)
     ema: float = option(0.998, "decay of the average that is saved as the model", low=0, high=1)

@@ -7,7 +7,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -21,7 +21,7 @@ from guidekit.data.corpus import Split
 from guidekit.devices import autocast, uses_bf16
 from guidekit.errors import GuidekitError
 from guidekit.models.statistics import UNITS
-from guidekit.models.transformer import compile_blocks
+from guidekit.models.transformer import compile_blocks, set_dropout
 from guidekit.terminal import progress
 from guidekit.training.config import TrainConfig
 from guidekit.training.int8 import use_int8
@@ -53,6 +53,7 @@ class Trainer:
         self.device = self.accelerator.device
         int8 = config.precision == "int8"
         self.bf16 = not int8 and uses_bf16(self.device, config.precision, training=True)
+        set_dropout(task, config.dropout)
         if int8:
             use_int8(task, self.device)
         if self.device.type == "cuda" if config.compile is None else config.compile:
@@ -104,9 +105,11 @@ class Trainer:
         for part in range(config.accumulate):
             tokens, labels = self.batches.load(next(self.order))
             random = Randomness(self.device, config.seed, position.batches + self.rank)
+            if config.dropout:  # it draws from torch's own generator, which no checkpoint holds
+                torch.manual_seed(int(random.host.integers(2**63)))
             last = part == config.accumulate - 1
             with nullcontext() if last else self.accelerator.no_sync(self.parallel):
-                with autocast(self.device, self.bf16):
+                with autocast(self.device, self.bf16), _uncompiled(1 in tokens.shape):
                     losses = self.parallel(tokens, labels, random)
                 # A batch counts by how full it is, or texts of rare lengths would weigh more.
                 share = len(tokens) / config.rows(tokens.shape[1]) / config.accumulate
@@ -138,7 +141,7 @@ class Trainer:
             )
             self.state.save(self.folder)
             self.task.eval()
-            with self.state.averaged():
+            with self.state.averaged(), _uncompiled():
                 loss, report = self.validate(), self.task.report(self.held_out)
             self.task.train()
             self._check_finite(loss or 0.0)
@@ -190,6 +193,11 @@ def row_weights(split: Split, config: TrainConfig) -> np.ndarray:
     weights = weights * np.where(split.units == UNITS.index("sentence"), config.sentence_weight, 1)
     # A small corpus is repeated, so that its batches fill up.
     return weights / weights.mean() * math.ceil(64 * config.batch_tokens / len(split.tokens))
+
+
+def _uncompiled(rare: bool = True) -> AbstractContextManager[object]:
+    """Validation, or a batch with a side of 1, would be compiled anew for too little work."""
+    return torch.compiler.set_stance("force_eager") if rare else nullcontext()
 
 
 @contextmanager

@@ -22,7 +22,7 @@ def saving(since):
 
 
 corpus, folder, steps = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3])
-config = {"training": {"save_every": 2, "batch_tokens": 64, "accumulate": 2}}
+config = {"training": {"save_every": 2, "batch_tokens": 64, "accumulate": 2, "dropout": 0.1}}
 train, rng, kills = guidekit.train, random.Random(0), 0
 while True:
     if not (child := os.fork()):

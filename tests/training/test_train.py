@@ -89,6 +89,18 @@ def test_bf16_trains_every_weight(toy, tmp_path):
     assert [k for k in late if k.startswith("weights/") and torch.equal(early[k], late[k])] == []
 
 
+def test_dropout_raises_the_training_loss_and_leaves_validation_alone(toy, tmp_path):
+    losses = []
+    for share in (0, 0.9):
+        config = {"training": {"dropout": share, "learning_rate": 0, "muon_rate": 0}}
+        folder = tmp_path / str(share)
+        result = guidekit.train(toy.corpus, folder, init=toy.model, config=config, steps=10)
+        first = json.loads((folder / "metrics.jsonl").read_text().splitlines()[0])
+        losses.append((first["loss"], result.validation_loss))
+    assert losses[1][0] > 1.2 * losses[0][0]
+    assert losses[1][1] == losses[0][1] is not None
+
+
 def test_a_judge_is_fitted_and_loaded(toy, scorers, tmp_path):
     import transformers as hf
 
