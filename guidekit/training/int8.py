@@ -52,4 +52,5 @@ def use_int8(network: nn.Module, device: torch.device) -> None:
         raise GuidekitError("precision int8 needs a CPU with AVX-512 VNNI; set it to auto")
     for block in [module for module in network.modules() if isinstance(module, Block)]:
         for name, layer in list(block.named_children()):
-            block.set_submodule(name, Int8Linear(layer.get_parameter("weight")))
+            if isinstance(layer, nn.Linear):
+                block.set_submodule(name, Int8Linear(layer.weight))
