@@ -51,6 +51,24 @@ def test_bench_reports_its_ratios(cli):
         )
 
 
+def test_no_kind_of_training_pass_is_first_compiled_on_the_clock(monkeypatch):
+    passes = set()
+
+    def watch(task):
+        task.network.body.blocks[0].register_forward_pre_hook(
+            lambda _, inputs: passes.add((inputs[0].shape[1], torch.is_grad_enabled()))
+        )
+
+    def clock_starts(*_):
+        raise TimeoutError
+
+    monkeypatch.setattr("guidekit.training.loop.compile_blocks", watch)
+    monkeypatch.setattr("guidekit.benchmark.bench.rates", clock_starts)
+    with pytest.raises(TimeoutError):
+        guidekit.bench(preset="tiny", seconds=0, compile=True, device="cpu")
+    assert passes == {(n, grad) for n in (8, 10, 12, 13, 15, 58) for grad in (False, True)}
+
+
 def test_a_slow_spell_meets_all_contestants_alike(monkeypatch):
     clock = SimpleNamespace(now=0.0)
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock.now))

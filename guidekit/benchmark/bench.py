@@ -1,11 +1,12 @@
 """Measure training and sampling against this device's ceiling and a plain baseline."""
 
+import math
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from functools import partial
-from itertools import count
+from itertools import count, repeat
 from pathlib import Path
 from typing import Any
 
@@ -103,7 +104,10 @@ def _training(recipe: presets.Recipe, bundled: Model, device: str, seconds: floa
                 network = Denoiser(*_sizes(recipe, bundled))
                 network.table.requires_grad_(not config.freeze_embeddings)
                 task = DenoiserTask(network, bundled.tokenizer, corpus, recipe.sections())
-                return Trainer(task, TrainConfig(**config.values() | changes), workspace)
+                trainer = Trainer(task, TrainConfig(**config.values() | changes), workspace)
+                if config.compile:
+                    _compile_for_each_length(trainer, task)
+                return trainer
 
             trainer = new_trainer()
             plain = baselines.Plain(*_sizes(recipe, bundled)).to(trainer.device)
@@ -130,6 +134,17 @@ def _training(recipe: presets.Recipe, bundled: Model, device: str, seconds: floa
     )
     gain = {"gain_in_int8": speed["int8"] / speed["ours"]} if "int8" in speed else {}
     return _against(speed, each, trainer.bf16) | gain
+
+
+def _compile_for_each_length(trainer: Trainer, task: DenoiserTask) -> None:
+    """A new length or a first pass can need another program, which must not be timed."""
+    order, share = trainer.order, task.config.self_conditioning
+    task.config.self_conditioning = math.ceil(share)
+    for length in _LENGTHS:
+        rows = np.flatnonzero(task.corpus.train.lengths == length)
+        trainer.order = repeat(rows[: task.config.rows(length)])
+        trainer.step()
+    trainer.order, task.config.self_conditioning = order, share
 
 
 def _step(trainer: Trainer) -> float:
