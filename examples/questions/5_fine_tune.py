@@ -13,7 +13,9 @@ if not corpus.exists():
     guidekit.prepare(data, corpus, model="builtin")
 run = {"steps": args.steps, "resume": True}
 guidekit.train(corpus, tuned, init="builtin", freeze_embeddings=True, **run)
-guidekit.train(corpus, fresh, config={"training": {"accumulate": 1, "decay": 0.5}}, **run)
+alike = {"layers": guidekit.load_model().layers}
+config = {"model": alike, "training": {"accumulate": 1, "decay": 0.5}}
+guidekit.train(corpus, fresh, config=config, **run)
 guidekit.train_judge(data, judge, **run)
 methods = {
     folder.name: f"cfg --scale 2 --model {shlex.quote(str(folder))}" for folder in (fresh, tuned)

@@ -58,11 +58,14 @@ class Model:
     def clear_targets(self, label: str, unit: str | None = None) -> list[list[float]]:
         """What a bare label stands for: the clearest quarter of the real texts with it on top.
 
+        That is cut to 1 in 16 of all texts, since a common label is also on top of neutral ones.
         A judge never gives a one-hot vector, so a model trained on its scores has not seen one.
         """
         for about in (self.statistics[unit or self.unit], *self.statistics.values()):
             if targets := about.targets.get(label):
-                clearest = targets[len(targets) * 3 // 4 :]
+                most = sum(about.counts.values()) / 16
+                share = most / max(about.counts.get(label, 0), 4 * most)
+                clearest = targets[int(len(targets) * (1 - share)) :]
                 return [as_vector(target, self.labels, self.name) for target in clearest]
         return [as_vector({label: 1}, self.labels, self.name)]
 

@@ -14,14 +14,14 @@ class CFG(Guidance):
     """Classifier-free guidance: u + s·(c − u)."""
 
     name = "cfg"
-    scale: float | None = option(None, "0 is unconditional, 1 is plain; 4, or 1.5 on logits")
+    scale: float | None = option(None, "0 is unconditional, 1 is plain; 3, or 1.5 on logits")
     space: Literal["x0", "logits"] = option("x0", "what is mixed")
     rescale: float = option(0.0, "share of the way back to c's deviation", low=0, high=1)
     memory: Literal["guided", "own", "none"] = option("guided", "u's self-conditioning")
 
     def validate(self) -> None:
         if self.scale is None:
-            self.scale = 4.0 if self.space == "x0" else 1.5  # mixed logits break down sooner
+            self.scale = 3.0 if self.space == "x0" else 1.5  # mixed logits break down sooner
 
     def _scale_at(self, step: Step) -> float:
         assert self.scale is not None

@@ -9,7 +9,7 @@ class Negative(Guidance):
     name = "negative"
     example = "avoid=sadness"
     avoid: str = option(..., "a label, or weights as in anger=0.5/sadness=0.5")
-    scale: float = option(4.0, "s, as in cfg")
+    scale: float = option(3.0, "s, as in cfg")
     strength: float = option(2.0, "w, the push away")
 
     def start(self, run: Run) -> None:

@@ -1,4 +1,6 @@
 import json
+from copy import copy
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -57,6 +59,14 @@ def test_a_bare_label_stands_for_real_targets_and_weights_for_themselves(bundled
     assert len({target["joy"] for target in bare}) > 1
     mixed = next(guidekit.sample("joy=70, Sadness=30", model=bundled, steps=1)).target
     assert mixed == {"anger": 0, "joy": 0.7, "optimism": 0, "sadness": 0.3}
+
+
+@pytest.mark.parametrize(("count", "kept"), [(10, 16), (25, 16), (50, 8), (100, 4)])
+def test_a_bare_label_takes_a_quarter_of_its_texts_or_a_sixteenth_of_all(bundled, count, kept):
+    model, about = copy(bundled), bundled.statistics["sentence"]
+    model.statistics = {"sentence": replace(about, counts={"joy": count, "anger": 100 - count})}
+    clearest = [target["joy"] for target in about.targets["joy"][-kept:]]
+    assert [v[1] for v in model.clear_targets("joy")] == pytest.approx(clearest, abs=1e-4)
 
 
 def test_bf16_leaves_the_state_and_the_logits_in_fp32(bundled):
