@@ -38,7 +38,7 @@ class _Product(torch.autograd.Function):
 
 
 class Int8Linear(nn.Module):
-    def __init__(self, weight: nn.Parameter) -> None:
+    def __init__(self, weight: Tensor) -> None:
         super().__init__()
         self.weight = weight
 
