@@ -102,14 +102,11 @@ class Transformer(nn.Module):
         return norm(x[:, -length:])
 
 
-def set_dropout(network: nn.Module, share: float) -> None:
-    for module in network.modules():
-        if isinstance(module, Block):
-            module.dropout.p = share
+def blocks_of(network: nn.Module) -> list[Block]:
+    return [module for module in network.modules() if isinstance(module, Block)]
 
 
 def compile_blocks(network: nn.Module) -> None:
     """The blocks share one compiled program, whatever the batch's shape."""
-    for module in network.modules():
-        if isinstance(module, Block):
-            module.compile(dynamic=True)
+    for block in blocks_of(network):
+        block.compile(dynamic=True)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from guidekit.devices import has_fast_int8
 from guidekit.errors import GuidekitError
-from guidekit.models.transformer import Block
+from guidekit.models.transformer import blocks_of
 
 
 def _rounded(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
@@ -50,7 +50,7 @@ def use_int8(network: nn.Module, device: torch.device) -> None:
     """Swap the layers in place. The weights keep their names, so nothing that is saved changes."""
     if not has_fast_int8(device):
         raise GuidekitError("precision int8 needs a CPU with AVX-512 VNNI; set it to auto")
-    for block in [module for module in network.modules() if isinstance(module, Block)]:
+    for block in blocks_of(network):
         for name, layer in list(block.named_children()):
             if isinstance(layer, nn.Linear):
                 block.set_submodule(name, Int8Linear(layer.weight))

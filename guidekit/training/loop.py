@@ -21,7 +21,7 @@ from guidekit.data.corpus import Split
 from guidekit.devices import autocast, uses_bf16
 from guidekit.errors import GuidekitError
 from guidekit.models.statistics import UNITS
-from guidekit.models.transformer import compile_blocks, set_dropout
+from guidekit.models.transformer import blocks_of, compile_blocks
 from guidekit.terminal import progress
 from guidekit.training.config import TrainConfig
 from guidekit.training.int8 import use_int8
@@ -53,7 +53,8 @@ class Trainer:
         self.device = self.accelerator.device
         int8 = config.precision == "int8"
         self.bf16 = not int8 and uses_bf16(self.device, config.precision, training=True)
-        set_dropout(task, config.dropout)
+        for block in blocks_of(task):
+            block.dropout.p = config.dropout
         if int8:
             use_int8(task, self.device)
         if self.device.type == "cuda" if config.compile is None else config.compile:
