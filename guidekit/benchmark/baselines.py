@@ -73,7 +73,7 @@ def by_hand(run: Run, plans: list[Plan], scale: float) -> Tensor:
             now,
             both,
             previous=torch.stack([x0, x0]),
-            temperature=settings.temperature,
+            temperature=run.temperature,
             bf16=run.bf16,
         )
         x0 = u.x0 + scale * (c.x0 - u.x0)

@@ -13,7 +13,7 @@ from guidekit.models.model import Model
 from guidekit.models.transformer import compile_blocks
 from guidekit.plugin import Plugin
 from guidekit.sampling.dispatch import calls_by_hook
-from guidekit.sampling.settings import Settings
+from guidekit.sampling.settings import TEMPERATURES, Settings
 
 Layout = Callable[[np.random.Generator], list[int]]
 
@@ -31,6 +31,7 @@ class Run:
             raise GuidekitError(f"the model was trained on no {self.unit}; its units: {units}")
         if (settings.length or 0) > model.max_length:
             raise GuidekitError(f"length is over the model's limit of {model.max_length} tokens")
+        self.temperature = settings.temperature or TEMPERATURES[self.unit]
         self.levels = model.levels(settings.steps)
         self.bf16 = uses_bf16(model.device, settings.precision)
         if settings.compile:

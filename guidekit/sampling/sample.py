@@ -80,6 +80,7 @@ def sample(
         "template": template,
         "plugins": registry.files,
         **checked.values(),
+        "temperature": run.temperature,
         "batch_size": None,  # it changes no text
     }
     record = {

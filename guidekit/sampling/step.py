@@ -103,7 +103,7 @@ class Step:
             previous=torch.stack(memories),
             known=self.known,
             skip_layers=first.skip_layers,
-            temperature=self.run.settings.temperature,
+            temperature=self.run.temperature,
             bf16=self.run.bf16,
         )
 

@@ -47,6 +47,17 @@ def test_recorded_settings_make_the_texts_again(bundled):
     assert [s.text for s in guidekit.sample(**arguments)] == [s.text for s in samples]
 
 
+@pytest.mark.parametrize(
+    ("unit", "own", "other"), [(None, 0.66, 0.78), ("sentence", 0.66, 0.78), ("story", 0.78, 0.66)]
+)
+def test_each_unit_has_its_own_temperature_which_is_recorded(bundled, unit, own, other):
+    options = {"unit": unit, "length": 20, "n": 2}
+    default = texts(bundled, **options)
+    assert default == texts(bundled, temperature=own, **options)
+    assert default != texts(bundled, temperature=other, **options)
+    assert guidekit.sample(model=bundled, **options).settings["arguments"]["temperature"] == own
+
+
 def test_output_streams_from_a_run_too_long_to_finish(exact):
     samples = guidekit.sample(model=exact, n=10_000_000, steps=2)
     assert [next(samples).index for _ in range(3)] == [0, 1, 2]
