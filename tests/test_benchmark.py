@@ -15,7 +15,7 @@ from guidekit.sampling.step import Step
 from guidekit.training.denoiser import DenoiserTask
 from guidekit.training.presets import merged
 from guidekit.training.task import Randomness
-from guidekit_plugins.cfg import CFG
+from guidekit_plugins.methods.cfg import CFG
 
 
 @pytest.mark.parametrize("predicts", ["tokens", "x0"])

@@ -13,7 +13,7 @@ import pytest
 
 import guidekit
 from exact import traced
-from guidekit.registry import Registry
+from guidekit.plugin.registry import Registry
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "examples"
@@ -26,7 +26,7 @@ def small(scorers):
 
 @pytest.fixture(autouse=True)
 def no_figures(monkeypatch):
-    monkeypatch.setattr("guidekit.evaluation.figures.draw_figures", lambda cells: [])
+    monkeypatch.setattr("guidekit.report.figures.draw_figures", lambda cells: [])
 
 
 def test_sampling_from_python(capsys):

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from guidekit.diffusion.noise import noised, sqrt
-from guidekit.diffusion.update import ddim
+from guidekit.diffusion.continuous.noise import noised, sqrt
+from guidekit.diffusion.continuous.update import ddim
 from guidekit.models.denoiser import Architecture
 from guidekit.sampling import noise
 from guidekit.sampling.plan import Plan

@@ -17,22 +17,22 @@ from guidekit.benchmark import baselines, operations
 from guidekit.benchmark import scaling as whole_commands
 from guidekit.benchmark.timing import Work, ceiling, rates
 from guidekit.data.corpus import Corpus, Split, write_splits
-from guidekit.devices import has_fast_int8, pick_device, uses_bf16
 from guidekit.evaluation.evaluate import evaluate
 from guidekit.models.denoiser import Denoiser
 from guidekit.models.folder import load_model
 from guidekit.models.model import Model
 from guidekit.models.transformer import compile_blocks
-from guidekit.options import Options, option
-from guidekit.plugin import Guidance
-from guidekit.registry import Registry
+from guidekit.plugin.base import Guidance
+from guidekit.plugin.options import Options, option
+from guidekit.plugin.registry import Registry
 from guidekit.sampling.loop import denoise
 from guidekit.sampling.plan import plans
 from guidekit.sampling.run import Run
 from guidekit.sampling.sample import sample
 from guidekit.sampling.settings import Settings
 from guidekit.sampling.step import Step
-from guidekit.terminal import progress
+from guidekit.support.devices import has_fast_int8, pick_device, uses_bf16
+from guidekit.support.terminal import progress
 from guidekit.training import presets
 from guidekit.training.config import TrainConfig
 from guidekit.training.denoiser import DenoiserTask

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from guidekit import files
-from guidekit.errors import GuidekitError
+from guidekit.support import files
+from guidekit.support.errors import GuidekitError
 
 _ROWS = 10_000
 

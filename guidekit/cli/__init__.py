@@ -24,9 +24,9 @@ from guidekit.cli import (
     train_classifier,
     train_judge,
 )
-from guidekit.errors import GuidekitError, out_of_memory, reason
-from guidekit.processes import is_main
-from guidekit.terminal import printable
+from guidekit.support.distributed import is_main
+from guidekit.support.errors import GuidekitError, out_of_memory, reason
+from guidekit.support.terminal import printable
 
 _COMMANDS = (
     sample,

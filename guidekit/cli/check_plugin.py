@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 from guidekit.cli import flags
-from guidekit.terminal import printable
+from guidekit.support.terminal import printable
 
 
 @click.command("check-plugin")

@@ -31,6 +31,6 @@ def command(**options: Any) -> None:
     A method is a guidance method, then any of these flags of sample: --guidance, --scale,
     --schedule, --mask-last, --prompt, --template, --steps, --eta, --temperature, --model.
     """
-    from guidekit.evaluation.tables import print_comparison
+    from guidekit.report.tables import print_comparison
 
     print_comparison(guidekit.compare(**flags.given(options)))

@@ -16,7 +16,7 @@ from guidekit.cli import flags
 @flags.as_json
 def command(as_json: bool, **options: Any) -> None:
     """Score a file of texts and targets, from any system."""
-    from guidekit.evaluation.tables import print_evaluation
+    from guidekit.report.tables import print_evaluation
 
     result = guidekit.evaluate(**flags.given(options))
     if as_json:

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from guidekit.processes import is_main
-from guidekit.terminal import printable
+from guidekit.support.distributed import is_main
+from guidekit.support.terminal import printable
 
 if TYPE_CHECKING:
     from guidekit.training.loop import TrainResult

@@ -4,8 +4,8 @@ import click
 
 import guidekit
 from guidekit.cli import flags
-from guidekit.processes import is_main, sharing
-from guidekit.terminal import printable
+from guidekit.support.distributed import is_main, sharing
+from guidekit.support.terminal import printable
 
 
 @click.command("label")

@@ -4,7 +4,7 @@ import click
 
 import guidekit
 from guidekit.cli import flags
-from guidekit.terminal import printable
+from guidekit.support.terminal import printable
 
 
 @click.command("prepare")

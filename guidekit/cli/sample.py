@@ -5,10 +5,10 @@ from typing import Any
 import click
 
 import guidekit
-from guidekit import files
 from guidekit.cli import flags
-from guidekit.processes import is_main, sharing
-from guidekit.terminal import printable, progress
+from guidekit.support import files
+from guidekit.support.distributed import is_main, sharing
+from guidekit.support.terminal import printable, progress
 
 
 @click.command("sample")

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from guidekit.errors import GuidekitError
-from guidekit.files import read_header, undamaged
+from guidekit.support.errors import GuidekitError
+from guidekit.support.formats import parsing, read_header
 
 HEADER = "corpus.json"
 SPLITS = ("train", "validation")
@@ -62,7 +62,7 @@ def load_corpus(folder: Path) -> Corpus:
             "give labelled files, or a folder from guidekit prepare"
         )
     header = read_header(folder / HEADER, "corpus")
-    with undamaged(folder):
+    with parsing(folder):
         train, validation = (Split(folder, name, len(header["labels"])) for name in SPLITS)
         return Corpus(
             folder, header["labels"], header["fingerprint"], header["sources"], train, validation

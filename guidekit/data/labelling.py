@@ -9,12 +9,12 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from guidekit import files
 from guidekit.data.reading import Row, Sources, open_rows, source_list
-from guidekit.errors import GuidekitError
 from guidekit.models.judge import Judge, load_judge
-from guidekit.processes import shared_out, writes
-from guidekit.terminal import progress
+from guidekit.support import files
+from guidekit.support.distributed import shared_out, writes
+from guidekit.support.errors import GuidekitError
+from guidekit.support.terminal import progress
 
 CHUNK_ROWS = 4096
 _log = logging.getLogger(__name__)

@@ -9,15 +9,15 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from guidekit import files
 from guidekit.data.corpus import HEADER, Corpus, load_corpus, write_splits
 from guidekit.data.reading import Row, Rows, Sources, open_rows, source_list
 from guidekit.data.tokenizer import train_tokenizer
-from guidekit.errors import GuidekitError, listing
 from guidekit.models.folder import load_model
 from guidekit.models.statistics import UNITS
-from guidekit.options import Options, option
-from guidekit.terminal import progress
+from guidekit.plugin.options import Options, option
+from guidekit.support import files, formats
+from guidekit.support.errors import GuidekitError, listing
+from guidekit.support.terminal import progress
 
 MOST_LABELS = 1000
 Encode = Callable[[list[str]], list[list[int]]]
@@ -78,7 +78,7 @@ def build_corpus(
             encoded = _encoded(rows, total, tokenizer, labels, held_out, options.max_length)
             fingerprint = write_splits(folder, encoded)
             header = {"labels": labels, "fingerprint": fingerprint, "sources": digests(inputs)}
-            files.write_header(folder / HEADER, "corpus", header)
+            formats.write_header(folder / HEADER, "corpus", header)
             for path in sorted(folder.iterdir(), key=lambda path: path.name == HEADER):
                 path.replace(output / path.name)
     corpus = load_corpus(output)

@@ -14,10 +14,10 @@ from typing import Any
 
 from guidekit.data.sentences import split_sentences
 from guidekit.data.tables import Table, open_table
-from guidekit.errors import GuidekitError, brief
-from guidekit.files import PathLike, as_list
-from guidekit.labels import normalised
 from guidekit.models.statistics import UNITS
+from guidekit.support.errors import GuidekitError, brief
+from guidekit.support.files import PathLike, as_list
+from guidekit.support.labels import normalised
 
 Sources = PathLike | Sequence[PathLike]
 MOST_CHARACTERS = 100_000

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from guidekit.errors import GuidekitError, brief, listing, reason
-from guidekit.files import PathLike
+from guidekit.support.errors import GuidekitError, brief, listing, reason
+from guidekit.support.files import PathLike
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
 _ENDINGS = (*_SEPARATORS, ".jsonl", ".ndjson", ".json", ".parquet", ".txt")
@@ -39,7 +39,7 @@ class Table:
         return GuidekitError(f"{self.source} has no {what}, only {found}{advice}")
 
     def __iter__(self) -> Iterator[tuple[str, dict[str, Any]]]:
-        """Each record, after the words that name its place in a message."""
+        """Each record, with its location for error messages."""
         number = 0
         for batch in self._dataset.iter(1000):
             cells = [self._named(column, values) for column, values in batch.items()]

@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from guidekit.errors import GuidekitError
+from guidekit.support.errors import GuidekitError
 
 
 class Prediction:

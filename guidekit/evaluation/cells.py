@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from guidekit import files
 from guidekit.evaluation.drift import Drift
 from guidekit.evaluation.measure import Judged, Measure
 from guidekit.evaluation.scoring import Scorer
-from guidekit.labels import as_vector
 from guidekit.models.weights import digest_of
-from guidekit.plugin import Plugin
+from guidekit.plugin.base import Plugin
 from guidekit.sampling.sample import Samples
+from guidekit.support import files, formats
+from guidekit.support.labels import as_vector
 
 SAMPLES, CACHE = "samples", "cache"
 
@@ -80,16 +80,16 @@ def sampled(
                 np.mean([r["passes"].get(network, 0) for r in records])
             )
         files.write_lines(folder / file, map(files.json_line, records))
-        files.write_header(about, "cell", {"cost": cost, "drift": drift.result()})
+        formats.write_header(about, "cell", {"cost": cost, "drift": drift.result()})
     rows = [record for _, record in files.read_json_lines(folder / file)]
-    return file, rows, files.read_header(about, "cell")
+    return file, rows, formats.read_header(about, "cell")
 
 
 def scored(
     folder: Path, rows: list[dict[str, Any]], scorer: Scorer
 ) -> tuple[Judged, dict[str, Measure]]:
     labels = scorer.judge.labels
-    with files.undamaged(folder / SAMPLES):
+    with formats.parsing(folder / SAMPLES):
         texts = [row["text"] for row in rows]
         targets = [as_vector(row["target"], labels, str(folder / SAMPLES)) for row in rows]
     metrics = [str(metric) for metric in scorer.metrics]
@@ -101,8 +101,10 @@ def scored(
             name: [measure.totals.tolist(), measure.counts.tolist(), measure.exponential]
             for name, measure in scorer.measures(judged).items()
         }
-        files.write_header(path, "scores", {"scores": judged.scores.tolist(), "measures": measures})
-    stored = files.read_header(path, "scores")
-    with files.undamaged(path):
+        formats.write_header(
+            path, "scores", {"scores": judged.scores.tolist(), "measures": measures}
+        )
+    stored = formats.read_header(path, "scores")
+    with formats.parsing(path):
         judged = Judged(texts, np.array(targets), np.array(stored["scores"]), labels)
         return judged, {name: Measure(*parts) for name, parts in stored["measures"].items()}

@@ -7,8 +7,6 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from guidekit import files
-from guidekit.errors import GuidekitError
 from guidekit.evaluation import cells, results
 from guidekit.evaluation.drift import Drift
 from guidekit.evaluation.inputs import comparison_targets, real_texts
@@ -16,10 +14,12 @@ from guidekit.evaluation.measure import Measure
 from guidekit.evaluation.scoring import Scorer
 from guidekit.evaluation.spec import Method, Spec, read_spec
 from guidekit.models.folder import load_model
-from guidekit.plugin import Guidance
-from guidekit.registry import Registry
+from guidekit.plugin.base import Guidance
+from guidekit.plugin.registry import Registry
 from guidekit.sampling.sample import Samples, sample
-from guidekit.terminal import progress
+from guidekit.support import files
+from guidekit.support.errors import GuidekitError
+from guidekit.support.terminal import progress
 
 _BASELINES = [
     Method(results.UNCONDITIONAL, {"guidance": ["none"]}),

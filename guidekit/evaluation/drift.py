@@ -6,10 +6,10 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from guidekit.diffusion.continuous.update import Level
 from guidekit.diffusion.prediction import Prediction
-from guidekit.diffusion.update import Level
 from guidekit.models.model import Model
-from guidekit.plugin import Guidance
+from guidekit.plugin.base import Guidance
 from guidekit.sampling.run import Run
 from guidekit.sampling.step import Step
 

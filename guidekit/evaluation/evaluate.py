@@ -6,13 +6,13 @@ from itertools import islice
 from typing import Any
 
 from guidekit.data.reading import clean_text
-from guidekit.errors import GuidekitError, brief
 from guidekit.evaluation.measure import estimate
 from guidekit.evaluation.scoring import MOST_ROWS, Scorer
-from guidekit.files import PathLike, read_json_lines
-from guidekit.labels import target_vector
-from guidekit.registry import PluginFiles, Registry, Spec
+from guidekit.plugin.registry import PluginFiles, Registry, Spec
 from guidekit.sampling.stream import Sample
+from guidekit.support.errors import GuidekitError, brief
+from guidekit.support.files import PathLike, read_json_lines
+from guidekit.support.labels import target_vector
 
 Texts = PathLike | Iterable[Sample | Mapping[str, Any]]
 

@@ -5,12 +5,12 @@ from itertools import islice
 import numpy as np
 
 from guidekit.data.reading import open_rows
-from guidekit.errors import GuidekitError
 from guidekit.evaluation.scoring import MOST_ROWS
 from guidekit.evaluation.spec import Shared
-from guidekit.labels import parse_target
 from guidekit.models.model import Model
 from guidekit.sampling.plan import Target, read_targets
+from guidekit.support.errors import GuidekitError
+from guidekit.support.labels import parse_target
 
 _DEFAULT_TEXTS = 128
 

@@ -7,9 +7,9 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any
 
-from guidekit import files
 from guidekit.evaluation.cells import Cell
 from guidekit.evaluation.measure import estimate
+from guidekit.support import files, formats
 
 UNCONDITIONAL, PLAIN, REAL = "unconditional", "plain conditioning", "real texts"
 CONTROL = ("mse", "cross_entropy", "accuracy")
@@ -17,8 +17,8 @@ REPORT = "report.html"
 
 
 def write_results(folder: Path, cells: list[Cell], about: dict[str, Any]) -> dict[str, Any]:
-    from guidekit.evaluation.figures import draw_figures
-    from guidekit.evaluation.report import report
+    from guidekit.report.figures import draw_figures
+    from guidekit.report.page import report
 
     generated = [cell for cell in cells if cell.file]
     results: dict[str, Any] = {
@@ -26,7 +26,7 @@ def write_results(folder: Path, cells: list[Cell], about: dict[str, Any]) -> dic
         "cells": [_summary(cell) for cell in cells],
         "differences": [_difference(b, a) for a, b in combinations(generated, 2)],
     }
-    files.write_header(folder / "results.json", "comparison", results)
+    formats.write_header(folder / "results.json", "comparison", results)
     rows = (
         {key: cell[key] for key in ("method", "scale", "n", "empty")}
         | {"judge": about["judge"], **_flat(cell["measures"]), **cell["cost"]}

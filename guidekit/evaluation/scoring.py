@@ -4,12 +4,12 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from guidekit.errors import GuidekitError, crash, out_of_memory
 from guidekit.evaluation.measure import Judged, Measure
-from guidekit.files import PathLike, as_list
 from guidekit.models.judge import load_judge
-from guidekit.plugin import Metric
-from guidekit.registry import Registry, Spec
+from guidekit.plugin.base import Metric
+from guidekit.plugin.registry import Registry, Spec
+from guidekit.support.errors import GuidekitError, crash, out_of_memory
+from guidekit.support.files import PathLike, as_list
 
 MOST_ROWS = 100_000
 
@@ -26,7 +26,7 @@ class Scorer:
 
     def load_metrics(self) -> None:
         for metric in self.metrics:
-            blamed(metric, "load", self.device)
+            call_metric(metric, "load", self.device)
 
     def judged(self, texts: Sequence[str], targets: Sequence[Sequence[float]]) -> Judged:
         """`targets` are in the order of the judge's labels."""
@@ -38,7 +38,7 @@ class Scorer:
 
 
 def measured(metric: Metric, judged: Judged) -> dict[str, Measure]:
-    measures, shape = blamed(metric, "measure", judged), (len(judged.texts),)
+    measures, shape = call_metric(metric, "measure", judged), (len(judged.texts),)
     if not isinstance(measures, dict) or not all(isinstance(m, Measure) for m in measures.values()):
         raise GuidekitError(f"{metric.name}: measure must give a dict of names and Measure objects")
     for name, measure in measures.items():
@@ -49,7 +49,7 @@ def measured(metric: Metric, judged: Judged) -> dict[str, Measure]:
     return measures
 
 
-def blamed(metric: Metric, method: str, argument: object) -> object:
+def call_metric(metric: Metric, method: str, argument: object) -> object:
     try:
         return getattr(metric, method)(argument)
     except Exception as error:

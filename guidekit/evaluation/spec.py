@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from guidekit import files
-from guidekit.errors import GuidekitError, brief, listing
 from guidekit.evaluation.scoring import MOST_ROWS
-from guidekit.options import Options, option
+from guidekit.plugin.options import Options, option
+from guidekit.support import files
+from guidekit.support.errors import GuidekitError, brief, listing
 
 MOST_CELLS = 100
 _FLAGS = (

@@ -6,17 +6,17 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from guidekit import files
-from guidekit.diffusion.noise import alpha_sigma
+from guidekit.diffusion.continuous.noise import alpha_sigma
+from guidekit.diffusion.continuous.update import Level
 from guidekit.diffusion.prediction import closeness
-from guidekit.diffusion.update import Level
-from guidekit.errors import GuidekitError
-from guidekit.labels import label_index, target_vector
 from guidekit.models.denoiser import Shape
 from guidekit.models.folder import find_folder
 from guidekit.models.model import Model
 from guidekit.models.transformer import Transformer
 from guidekit.models.weights import CARD, CONFIG, WEIGHTS, load_into, save_weights
+from guidekit.support import files, formats
+from guidekit.support.errors import GuidekitError
+from guidekit.support.labels import label_index, target_vector
 
 
 class Classifier(nn.Module):
@@ -69,14 +69,14 @@ def save_classifier(folder: Path, network: Classifier, card: str) -> None:
         "architecture": network.shape.values(),
         "embeddings": network.fingerprint,
     }
-    files.write_header(folder / CONFIG, "classifier", header)
+    formats.write_header(folder / CONFIG, "classifier", header)
 
 
 def load_classifier(name: files.PathLike, model: Model) -> Classifier:
     """`builtin`, a folder from `train_classifier`, or a hub id, on the model's device."""
     folder = find_folder(str(name), "classifier", (CONFIG, WEIGHTS))
-    header = files.read_header(folder / CONFIG, "classifier")
-    with files.undamaged(folder / CONFIG):
+    header = formats.read_header(folder / CONFIG, "classifier")
+    with formats.parsing(folder / CONFIG):
         if header["embeddings"] != model.fingerprint:
             raise GuidekitError(
                 f"the classifier {name} was trained on other embeddings than those of "

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from guidekit.diffusion.noise import NOISE_SCHEDULES, posterior_logits
-from guidekit.errors import GuidekitError
+from guidekit.diffusion.continuous.noise import NOISE_SCHEDULES, posterior_logits
 from guidekit.models.transformer import Transformer
-from guidekit.options import Options, option
+from guidekit.plugin.options import Options, option
+from guidekit.support.errors import GuidekitError
 
 
 class Shape(Options):

@@ -7,13 +7,13 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from guidekit import files
-from guidekit.devices import pick_device
-from guidekit.errors import GuidekitError, reason
 from guidekit.models.denoiser import Architecture, Denoiser
 from guidekit.models.model import Model
 from guidekit.models.statistics import read_statistics
 from guidekit.models.weights import ASSETS, CARD, CONFIG, WEIGHTS, load_into, save_weights
+from guidekit.support import files, formats
+from guidekit.support.devices import pick_device
+from guidekit.support.errors import GuidekitError, reason
 
 TOKENIZER = "tokenizer.json"
 
@@ -37,16 +37,16 @@ def save_model(
         "self_conditioned": self_conditioned,
         "statistics": statistics,
     }
-    files.write_header(folder / CONFIG, "model", header)
+    formats.write_header(folder / CONFIG, "model", header)
 
 
 def load_model(name: files.PathLike = "builtin", *, device: str = "auto") -> Model:
     """The bundled model, a model folder, or a hub id. Nothing in it is unpickled or run."""
     place = pick_device(device)
     folder = find_folder(str(name), "model", (CONFIG, WEIGHTS, TOKENIZER))
-    header = files.read_header(folder / CONFIG, "model")
+    header = formats.read_header(folder / CONFIG, "model")
     tokenizer = read_tokenizer(folder)
-    with files.undamaged(folder / CONFIG):
+    with formats.parsing(folder / CONFIG):
         shape = Architecture.create(header["architecture"], str(folder / CONFIG))
         labels, max_length = [label.strip() for label in header["labels"]], header["max_length"]
         statistics = read_statistics(header["statistics"], labels, max_length)
@@ -57,7 +57,7 @@ def load_model(name: files.PathLike = "builtin", *, device: str = "auto") -> Mod
 
 
 def read_tokenizer(folder: Path) -> Tokenizer:
-    with files.undamaged(folder / TOKENIZER):
+    with formats.parsing(folder / TOKENIZER):
         return Tokenizer.from_str((folder / TOKENIZER).read_text(encoding="utf-8-sig"))
 
 

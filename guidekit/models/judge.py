@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from guidekit.devices import autocast, pick_device, uses_bf16
-from guidekit.errors import GuidekitError
-from guidekit.files import PathLike, read_header, undamaged
-from guidekit.labels import label_index
 from guidekit.models.adapter import AdaptedEncoder
 from guidekit.models.pretrained import load_pretrained
 from guidekit.models.weights import ASSETS, CONFIG, digest_of, load_weights
+from guidekit.support.devices import autocast, pick_device, uses_bf16
+from guidekit.support.errors import GuidekitError
+from guidekit.support.files import PathLike
+from guidekit.support.formats import parsing, read_header
+from guidekit.support.labels import label_index
 
 MOST_TOKENS = 512
 _BATCH_TOKENS = 2048
@@ -68,7 +69,7 @@ def load_judge(
     folder = ASSETS / "judge" if name == "builtin" else Path(name)
     if (folder / CONFIG).is_file() and b'"format_version"' in (folder / CONFIG).read_bytes():
         header = read_header(folder / CONFIG, "judge")
-        with undamaged(folder):
+        with parsing(folder):
             encoder, tokenizer = load_pretrained(
                 header["encoder"], "AutoModel", "the judge's encoder"
             )

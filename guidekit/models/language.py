@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch.nn.functional import cross_entropy
 
-from guidekit.devices import pick_device
 from guidekit.models.judge import batches_of_one_length, token_limit
 from guidekit.models.pretrained import load_pretrained
+from guidekit.support.devices import pick_device
 
 _BATCH_TOKENS = 512
 

@@ -9,13 +9,13 @@ from tokenizers import Tokenizer
 from tokenizers.pre_tokenizers import ByteLevel
 from torch import Tensor
 
-from guidekit.devices import autocast
+from guidekit.diffusion.continuous.update import Level
 from guidekit.diffusion.prediction import Prediction, closeness
-from guidekit.diffusion.update import Level
-from guidekit.labels import as_vector, parse_target
 from guidekit.models.denoiser import Denoiser
 from guidekit.models.statistics import UnitStatistics
 from guidekit.models.weights import digest_of
+from guidekit.support.devices import autocast
+from guidekit.support.labels import as_vector, parse_target
 
 _CPU_TOKENS = 768  # a pass of this size keeps its vocabulary-sized tensors in the cache
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from guidekit.errors import GuidekitError, reason
+from guidekit.support.errors import GuidekitError, reason
 
 
 def load_pretrained(name: str, auto_class: str, role: str, **config: Any) -> tuple[Any, Any]:

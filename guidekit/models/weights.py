@@ -7,8 +7,9 @@ from pathlib import Path
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
-from guidekit.errors import GuidekitError
-from guidekit.files import replacing, undamaged
+from guidekit.support.errors import GuidekitError
+from guidekit.support.files import replacing
+from guidekit.support.formats import parsing
 
 WEIGHTS = "model.safetensors"
 CONFIG = "config.json"
@@ -24,7 +25,7 @@ def save_weights(folder: Path, weights: Mapping[str, Tensor]) -> None:
 
 def load_weights(folder: Path) -> dict[str, Tensor]:
     """The folder's weights, in fp32 on the CPU."""
-    with undamaged(folder / WEIGHTS):
+    with parsing(folder / WEIGHTS):
         weights = {name: value.float() for name, value in load_file(folder / WEIGHTS).items()}
     if not all(value.sum().isfinite() for value in weights.values()):
         raise GuidekitError(f"{folder / WEIGHTS} is damaged: it holds NaN or infinity")

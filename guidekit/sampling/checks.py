@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from guidekit.diffusion.prediction import Prediction
-from guidekit.errors import GuidekitError, brief
 from guidekit.sampling.dispatch import Call
 from guidekit.sampling.step import Branch, Step
+from guidekit.support.errors import GuidekitError, brief
 
 
 class Checks:

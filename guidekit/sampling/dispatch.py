@@ -7,9 +7,9 @@ from typing import Any
 
 import pluggy
 
-from guidekit.errors import GuidekitError, crash, listing, out_of_memory, reason
-from guidekit.plugin import Plugin
+from guidekit.plugin.base import Plugin
 from guidekit.sampling import hooks
+from guidekit.support.errors import GuidekitError, crash, listing, out_of_memory, reason
 
 
 class _Manager(pluggy.PluginManager):

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import pluggy
 from torch import Tensor
 
+from guidekit.diffusion.continuous.update import Move
 from guidekit.diffusion.prediction import Prediction
-from guidekit.diffusion.update import Move
 
 if TYPE_CHECKING:
     from guidekit.sampling.run import Run

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from guidekit.errors import GuidekitError
-from guidekit.files import read_json_lines
-from guidekit.labels import parse_target
 from guidekit.sampling.noise import key
 from guidekit.sampling.run import Run
 from guidekit.sampling.settings import MOST_TEXTS
+from guidekit.support.errors import GuidekitError
+from guidekit.support.files import read_json_lines
+from guidekit.support.labels import parse_target
 
 Target = str | Mapping[str, float]
 Targets = str | PathLike[str] | Iterable[Target]
@@ -79,7 +79,7 @@ def _wanted(
 
 
 def read_targets(targets: Targets) -> Iterator[tuple[str, Any]]:
-    """Each target of a file or a list, after the words that name its place in a message."""
+    """Each target of a file or a list, with its location for error messages."""
     if not isinstance(targets, str | PathLike):
         yield from ((f"target {number}", target) for number, target in enumerate(targets, 1))
         return

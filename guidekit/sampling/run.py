@@ -4,16 +4,16 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from guidekit.devices import uses_bf16
-from guidekit.diffusion.update import UpdateRule, ddim
-from guidekit.errors import GuidekitError, listing
-from guidekit.files import PathLike
+from guidekit.diffusion.continuous.update import UpdateRule, ddim
 from guidekit.models.folder import load_model
 from guidekit.models.model import Model
 from guidekit.models.transformer import compile_blocks
-from guidekit.plugin import Plugin
+from guidekit.plugin.base import Plugin
 from guidekit.sampling.dispatch import calls_by_hook
 from guidekit.sampling.settings import TEMPERATURES, Settings
+from guidekit.support.devices import uses_bf16
+from guidekit.support.errors import GuidekitError, listing
+from guidekit.support.files import PathLike
 
 Layout = Callable[[np.random.Generator], list[int]]
 

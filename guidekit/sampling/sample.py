@@ -4,18 +4,19 @@ from collections.abc import Iterable, Iterator
 from os import PathLike
 from typing import Any
 
-from guidekit import __version__, files
-from guidekit.diffusion.update import UpdateRule, ddim
-from guidekit.errors import GuidekitError
+from guidekit import __version__
+from guidekit.diffusion.continuous.update import UpdateRule, ddim
 from guidekit.models.folder import load_model
 from guidekit.models.model import Model
-from guidekit.plugin import Guidance, Plugin, Schedule
-from guidekit.processes import shared_out
-from guidekit.registry import PluginFiles, Registry, Spec
+from guidekit.plugin.base import Guidance, Plugin, Schedule
+from guidekit.plugin.registry import PluginFiles, Registry, Spec
 from guidekit.sampling.plan import Target, Targets, plans
 from guidekit.sampling.run import Run
 from guidekit.sampling.settings import Settings
 from guidekit.sampling.stream import Sample, stream
+from guidekit.support import files, formats
+from guidekit.support.distributed import shared_out
+from guidekit.support.errors import GuidekitError
 
 
 class Samples(Iterator[Sample]):
@@ -84,7 +85,7 @@ def sample(
         "batch_size": None,  # it changes no text
     }
     record = {
-        "format_version": files.FORMAT_VERSION,
+        "format_version": formats.FORMAT_VERSION,
         "guidekit": __version__,
         "weights": loaded.digest,
         "arguments": {name: value for name, value in arguments.items() if value is not None},

@@ -2,8 +2,8 @@
 
 from typing import Literal
 
-from guidekit.devices import Precision
-from guidekit.options import Options, option
+from guidekit.plugin.options import Options, option
+from guidekit.support.devices import Precision
 
 MOST_TEXTS = 10_000_000
 # A low temperature makes up fewer words, but lets a long text circle around a few.

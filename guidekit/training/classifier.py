@@ -12,12 +12,12 @@ from guidekit.data.batching import Batches
 from guidekit.data.corpus import Corpus
 from guidekit.data.preparing import CorpusOptions
 from guidekit.data.reading import Sources
-from guidekit.diffusion.noise import noised
-from guidekit.files import PathLike
+from guidekit.diffusion.continuous.noise import noised
 from guidekit.models.classifier import Classifier, save_classifier
 from guidekit.models.denoiser import Shape
 from guidekit.models.folder import load_model
 from guidekit.models.model import Model
+from guidekit.support.files import PathLike
 from guidekit.training import presets
 from guidekit.training.card import card
 from guidekit.training.config import RunLimits, TrainConfig

@@ -2,8 +2,8 @@
 
 from typing import Literal
 
-from guidekit.devices import Precision
-from guidekit.options import Options, option
+from guidekit.plugin.options import Options, option
+from guidekit.support.devices import Precision
 
 
 class TrainConfig(Options):

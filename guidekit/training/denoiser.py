@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.functional import embedding
 
 from guidekit.data.corpus import Corpus
-from guidekit.diffusion.noise import alpha_sigma, noised
-from guidekit.diffusion.objectives import end_to_end_loss, token_loss
+from guidekit.diffusion.continuous.noise import alpha_sigma, noised
+from guidekit.diffusion.continuous.objectives import end_to_end_loss, token_loss
 from guidekit.models.denoiser import Denoiser
 from guidekit.models.folder import save_model
 from guidekit.models.statistics import summarise

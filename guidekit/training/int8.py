@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from guidekit.devices import has_fast_int8
-from guidekit.errors import GuidekitError
 from guidekit.models.transformer import blocks_of
+from guidekit.support.devices import has_fast_int8
+from guidekit.support.errors import GuidekitError
 
 
 def _rounded(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:

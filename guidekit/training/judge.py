@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from guidekit import files
 from guidekit.data.corpus import Corpus
 from guidekit.data.preparing import CorpusOptions
 from guidekit.data.reading import Sources, source_list
-from guidekit.errors import GuidekitError
 from guidekit.models.adapter import AdaptedEncoder
 from guidekit.models.judge import MOST_TOKENS, encode
 from guidekit.models.pretrained import load_pretrained
 from guidekit.models.weights import CARD, CONFIG, save_weights
+from guidekit.support import files, formats
+from guidekit.support.errors import GuidekitError
 from guidekit.training.card import card
 from guidekit.training.config import RunLimits, TrainConfig
 from guidekit.training.loop import Trainer, TrainResult
@@ -46,7 +46,7 @@ class JudgeTask(Task):
             folder / CARD, card(self, summary, "guidekit label FILE -o OUT --judge DIR")
         )
         header = {"labels": self.corpus.labels, "encoder": self.recipe["encoder"]}
-        files.write_header(folder / CONFIG, self.kind, header)
+        formats.write_header(folder / CONFIG, self.kind, header)
 
 
 def train_judge(

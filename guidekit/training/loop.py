@@ -15,14 +15,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from guidekit import files
 from guidekit.data.batching import Batches
 from guidekit.data.corpus import Split
-from guidekit.devices import autocast, uses_bf16
-from guidekit.errors import GuidekitError
 from guidekit.models.statistics import UNITS
 from guidekit.models.transformer import blocks_of, compile_blocks
-from guidekit.terminal import progress
+from guidekit.support import files, formats
+from guidekit.support.devices import autocast, uses_bf16
+from guidekit.support.errors import GuidekitError
+from guidekit.support.terminal import progress
 from guidekit.training.config import TrainConfig
 from guidekit.training.int8 import use_int8
 from guidekit.training.state import TrainState
@@ -181,7 +181,7 @@ class Trainer:
         """Drop what a killed run recorded after its last checkpoint."""
         path, step = self.folder / METRICS, self.state.position.step
         if self.accelerator.is_main_process and path.exists():
-            with files.undamaged(path):
+            with formats.parsing(path):
                 lines = path.read_text(encoding="utf-8").splitlines(keepends=True)
                 kept = [x for x in lines if x.endswith("\n") and json.loads(x)["step"] <= step]
             files.write_lines(path, kept)

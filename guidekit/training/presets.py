@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from guidekit import files
 from guidekit.data.preparing import CorpusOptions
-from guidekit.errors import GuidekitError, brief, listing
 from guidekit.models.denoiser import Architecture
-from guidekit.options import Options
+from guidekit.plugin.options import Options
+from guidekit.support import files
+from guidekit.support.errors import GuidekitError, brief, listing
 from guidekit.training.config import TrainConfig
 
 Sections = dict[str, dict[str, Any]]
@@ -98,7 +98,7 @@ def preset_sections(name: str) -> Sections:
 def config_sections(
     config: files.PathLike | Mapping[str, Any] | None, names: Sequence[str] = SECTIONS
 ) -> tuple[Sections, str]:
-    """The tables of a TOML file or a mapping, and the words that name it in a message."""
+    """The tables of a TOML file or a mapping, and its name for error messages."""
     if config is None or isinstance(config, Mapping):
         sections, where = dict(config or {}), "config"
     else:

@@ -12,7 +12,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
-from guidekit import files
+from guidekit.support import files, formats
 from guidekit.training.config import TrainConfig
 from guidekit.training.muon import Muon
 from guidekit.training.task import Task
@@ -89,13 +89,13 @@ class TrainState:
         tensors |= {f"fixed/{name}": value for name, value in self.task.fixed().items()}
         for name, state in self._optimiser_states():
             tensors |= {f"optimiser/{name}/{key}": value for key, value in state.items()}
-        header = {"format_version": files.FORMAT_VERSION, "kind": f"{self.task.kind} checkpoint"}
+        header = {"format_version": formats.FORMAT_VERSION, "kind": f"{self.task.kind} checkpoint"}
         header |= {"position": asdict(self.position), "recipe": self.task.recipe}
         with files.replacing(folder / CHECKPOINT) as scratch:
             scratch.write_bytes(save(tensors, {"guidekit": json.dumps(header)}))
 
     def restore(self, folder: Path) -> None:
-        with files.undamaged(folder / CHECKPOINT):
+        with formats.parsing(folder / CHECKPOINT):
             self.position = Position(**read_checkpoint_header(folder, self.task.kind)["position"])
             tensors: dict[str, Tensor] = load_file(folder / CHECKPOINT)
             for name, weight in self.weights.items():
@@ -119,9 +119,9 @@ class TrainState:
 
 def read_checkpoint_header(folder: Path, kind: str) -> dict[str, Any]:
     path = folder / CHECKPOINT
-    with files.undamaged(path), safe_open(path, "pt") as file:
+    with formats.parsing(path), safe_open(path, "pt") as file:
         header = json.loads(file.metadata()["guidekit"])
-    return files.check_header(header, f"{kind} checkpoint", path)
+    return formats.check_header(header, f"{kind} checkpoint", path)
 
 
 def _is_block_matrix(name: str, weight: Tensor) -> bool:

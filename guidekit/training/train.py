@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from guidekit.data.reading import Sources
-from guidekit.errors import GuidekitError
-from guidekit.files import PathLike
 from guidekit.models.denoiser import Denoiser
 from guidekit.models.folder import load_model, read_tokenizer
 from guidekit.models.model import Model
+from guidekit.support.errors import GuidekitError
+from guidekit.support.files import PathLike
 from guidekit.training import presets
 from guidekit.training.config import RunLimits, TrainConfig
 from guidekit.training.denoiser import DenoiserTask

@@ -12,13 +12,13 @@ import torch
 from accelerate import Accelerator
 from tokenizers import Tokenizer
 
-from guidekit import files
 from guidekit.data.corpus import HEADER, Corpus, load_corpus
 from guidekit.data.preparing import CorpusOptions, Encode, build_corpus, digests
 from guidekit.data.reading import Sources, source_list
-from guidekit.devices import pick_device
-from guidekit.errors import GuidekitError
 from guidekit.models.folder import read_tokenizer
+from guidekit.support import files
+from guidekit.support.devices import pick_device
+from guidekit.support.errors import GuidekitError
 from guidekit.training.state import CHECKPOINT, read_checkpoint_header
 
 METRICS = "metrics.jsonl"

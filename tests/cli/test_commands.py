@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from guidekit.terminal import printable
+from guidekit.support.terminal import printable
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,9 @@ import torch
 
 from guidekit import Judged, Measure
 from guidekit.evaluation.measure import estimate
-from guidekit_plugins.control import Control
-from guidekit_plugins.fluency import Fluency
-from guidekit_plugins.variety import Variety
+from guidekit_plugins.metrics.control import Control
+from guidekit_plugins.metrics.fluency import Fluency
+from guidekit_plugins.metrics.variety import Variety
 
 JUDGED = Judged(
     ["The cat, the CAT sat.", "It's UNK so so!", ""],

@@ -9,13 +9,14 @@ import torch
 
 import guidekit
 from guidekit import Guidance, Measure, Metric, testing
+from guidekit.plugin import conformance
 
 BUILT_IN = [plugin["name"] for plugin in guidekit.list_plugins() if plugin["origin"] == "guidekit"]
 ROOT = Path(__file__).parents[2]
 
 
 def test_every_plugin_file_is_registered():
-    assert len(BUILT_IN) == len(list(ROOT.glob("plugins/guidekit_plugins/[a-z]*.py")))
+    assert len(BUILT_IN) == len(list(ROOT.glob("plugins/guidekit_plugins/*/[a-z]*.py")))
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
@@ -24,17 +25,17 @@ def test_every_built_in_conforms(bundled, name):
 
 
 BROKEN = [
-    (testing.SHAPES, lambda self, state: state.double()),
-    (testing.SHAPES, lambda self, state: state[:, 1:]),
-    (testing.SHAPES, lambda self, state: state.to("meta")),
-    (testing.FINITE, lambda self, state: state.log()),
+    (conformance.SHAPES, lambda self, state: state.double()),
+    (conformance.SHAPES, lambda self, state: state[:, 1:]),
+    (conformance.SHAPES, lambda self, state: state.to("meta")),
+    (conformance.FINITE, lambda self, state: state.log()),
     (
-        testing.REPEATS,
+        conformance.REPEATS,
         lambda self, step, state: state + step.weight * 1e-5 * torch.rand_like(state),
     ),
-    (testing.INDEPENDENT, lambda self, step, state: state + step.weight * state.mean(0)),
-    (testing.AT_REST, lambda self, state: 0.9 * state),
-    (testing.UNCHANGED, lambda self, step, state: state.mul_(1 - 0.1 * step.weight)),
+    (conformance.INDEPENDENT, lambda self, step, state: state + step.weight * state.mean(0)),
+    (conformance.AT_REST, lambda self, state: 0.9 * state),
+    (conformance.UNCHANGED, lambda self, step, state: state.mul_(1 - 0.1 * step.weight)),
 ]
 
 
@@ -54,7 +55,7 @@ def test_a_mask_that_drops_the_label_is_caught(exact):
         def combine(self, step):
             return step.predict(guidekit.Branch(step.condition if step.weight else None))
 
-    assert testing.check_plugin(ScaleZero(), model=exact)[testing.AT_REST]
+    assert testing.check_plugin(ScaleZero(), model=exact)[conformance.AT_REST]
 
 
 def test_a_metric_of_the_wrong_length_is_caught(exact):
@@ -62,7 +63,9 @@ def test_a_metric_of_the_wrong_length_is_caught(exact):
         def measure(self, judged):
             return {"short": Measure([1.0])}
 
-    assert "one number for each text" in testing.check_plugin(Short(), model=exact)[testing.SHAPES]
+    assert (
+        "one number for each text" in testing.check_plugin(Short(), model=exact)[conformance.SHAPES]
+    )
 
 
 @pytest.mark.parametrize(
@@ -85,7 +88,7 @@ def test_a_broken_installed_plugin_takes_nothing_else_down(
     (tmp_path / "odd.py").write_text("from guidekit import Guidance as G\n" + source)
     monkeypatch.syspath_prepend(tmp_path)
     points = [EntryPoint("odd", "odd", "guidekit"), *entry_points(group="guidekit")]
-    monkeypatch.setattr("guidekit.registry.entry_points", lambda group: points)
+    monkeypatch.setattr("guidekit.plugin.registry.entry_points", lambda group: points)
     result = cli("sample", "-n", 1, "--steps", 2)
     sys.modules.pop("odd", None)
     assert result.stdout

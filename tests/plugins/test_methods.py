@@ -19,7 +19,7 @@ from exact import (
     shares,
     traced,
 )
-from guidekit_plugins import apg, cfg, keywords, particles, zero_star
+from guidekit_plugins.methods import apg, cfg, keywords, particles, zero_star
 
 
 def logits_mixed(step, c, u, f):
@@ -120,7 +120,9 @@ class ExactClassifier:
 
 
 def test_an_exact_classifier_at_scale_1_gives_the_conditional_distribution(exact, monkeypatch):
-    monkeypatch.setattr("guidekit_plugins.classifier.load_classifier", lambda *_: ExactClassifier())
+    monkeypatch.setattr(
+        "guidekit_plugins.methods.classifier.load_classifier", lambda *_: ExactClassifier()
+    )
     exact.calls.clear()
     options = {"n": 3000, "batch_size": 3000, "steps": 100, "mask_last": 5}
     found = shares(
@@ -131,7 +133,9 @@ def test_an_exact_classifier_at_scale_1_gives_the_conditional_distribution(exact
 
 
 def test_a_classifier_on_top_of_cfg_leaves_cfg_its_label_in_masked_steps(exact, monkeypatch):
-    monkeypatch.setattr("guidekit_plugins.classifier.load_classifier", lambda *_: ExactClassifier())
+    monkeypatch.setattr(
+        "guidekit_plugins.methods.classifier.load_classifier", lambda *_: ExactClassifier()
+    )
     exact.calls.clear()
     traced(exact, ["cfg", "classifier", "classifier"], mask_last=5)
     assert all(call.condition.any() for call in exact.calls)

@@ -7,8 +7,8 @@ import torch
 
 import guidekit
 from exact import GIVEN_LABEL, SENTENCES, TABLE, TOKENS, branches_at, mean, shares, traced
-from guidekit.diffusion import noise
-from guidekit.diffusion.update import Level, ddim
+from guidekit.diffusion.continuous import noise
+from guidekit.diffusion.continuous.update import Level, ddim
 
 MANY = {"n": 3000, "batch_size": 3000, "steps": 64}
 

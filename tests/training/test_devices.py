@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 import guidekit
 from exact import traced
-from guidekit.devices import uses_bf16
+from guidekit.support.devices import uses_bf16
 from guidekit.training.loop import Trainer
 from operations import WAITING, Operations
 from toy import share_right

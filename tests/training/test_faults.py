@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 import guidekit
-from guidekit.files import locked
+from guidekit.support.files import locked
 from guidekit.training.loop import Trainer
 from toy import write_csv
 

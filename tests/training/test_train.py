@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 
 import guidekit
 from guidekit import GuidekitError
-from guidekit.diffusion.objectives import end_to_end_loss
+from guidekit.diffusion.continuous.objectives import end_to_end_loss
 from guidekit.training.muon import orthogonalised
 from toy import NOUNS, share_right, write_csv
 

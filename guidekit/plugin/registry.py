@@ -9,9 +9,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
 
-from guidekit.errors import GuidekitError, brief, crash, listing
-from guidekit.files import PathLike, as_list
-from guidekit.plugin import HOOK_VERSION, Guidance, Metric, Plugin, Schedule
+from guidekit.plugin.base import HOOK_VERSION, Guidance, Metric, Plugin, Schedule
+from guidekit.support.errors import GuidekitError, brief, crash, listing
+from guidekit.support.files import PathLike, as_list
 
 Spec = str | Mapping[str, Any] | Plugin
 PluginFiles = PathLike | Iterable[PathLike]

@@ -5,9 +5,9 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from guidekit.evaluation import tables
 from guidekit.evaluation.cells import Cell
-from guidekit.evaluation.figures import Picture
+from guidekit.report import tables
+from guidekit.report.figures import Picture
 
 _TARGETS_SHOWN = 12
 _GLOSSARY = {

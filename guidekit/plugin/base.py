@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, ClassVar
 
-from guidekit.options import Options, as_text
+from guidekit.plugin.options import Options, as_text
 
 if TYPE_CHECKING:
     from guidekit.evaluation.measure import Judged, Measure

@@ -5,7 +5,7 @@ from typing import Literal
 
 import torch
 
-from guidekit.errors import GuidekitError, brief
+from guidekit.support.errors import GuidekitError, brief
 
 Precision = Literal["auto", "fp32", "bf16"]
 

@@ -9,7 +9,7 @@ import typing
 from collections.abc import Mapping
 from typing import Any, Literal, Self, dataclass_transform
 
-from guidekit.errors import GuidekitError, brief, listing
+from guidekit.support.errors import GuidekitError, brief, listing
 
 _KINDS = {float: "a finite number", int: "a whole number", bool: "true or false", str: "text"}
 

@@ -7,7 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from guidekit.evaluation.results import PLAIN
-from guidekit.terminal import printable
+from guidekit.support.terminal import printable
 
 Rows = list[list[str]]
 TITLES = {

@@ -1,4 +1,4 @@
-"""Files that are written whole or not at all, and folders that say what they hold."""
+"""Read files with clear errors, and write them whole or not at all."""
 
 import gzip
 import json
@@ -10,10 +10,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from guidekit.errors import GuidekitError, brief, reason
+from guidekit.support.errors import GuidekitError, brief, reason
 
 PathLike = str | os.PathLike[str]
-FORMAT_VERSION = 1
 
 
 def as_list(one_or_many: Any) -> list[Any]:
@@ -54,9 +53,9 @@ def json_line(record: Mapping[str, Any]) -> str:
 
 
 def read_json_lines(path: PathLike) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each object of a JSON Lines file, after the words that name its place in a message."""
+    """Each object of a JSON Lines file, with its location for error messages."""
     opener = gzip.open if Path(path).suffix.lower() == ".gz" else open
-    with _reading(path), opener(path, "rt", encoding="utf-8-sig") as file:
+    with reading(path), opener(path, "rt", encoding="utf-8-sig") as file:
         for number, line in enumerate(file, 1):
             where = f"{path}, row {number}"
             if not line.strip():
@@ -73,46 +72,8 @@ def read_json_lines(path: PathLike) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def read_toml(path: PathLike) -> dict[str, Any]:
-    with _reading(path):
+    with reading(path):
         return tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
-
-
-def write_header(path: Path, kind: str, content: Mapping[str, Any]) -> None:
-    """Write the JSON file that marks a folder as complete. It goes last."""
-    fields = {"format_version": FORMAT_VERSION, "kind": kind, **content}
-    lines = ",\n".join(f" {json.dumps(key)}: {json.dumps(value)}" for key, value in fields.items())
-    write_text(path, "{\n" + lines + "\n}\n")
-
-
-def read_header(path: Path, kind: str) -> dict[str, Any]:
-    with _reading(path):
-        return check_header(json.loads(path.read_text(encoding="utf-8-sig")), kind, path)
-
-
-def check_header(header: Any, kind: str, path: Path) -> dict[str, Any]:
-    """Refuse what another program wrote, another kind of thing, or a newer format."""
-    if not isinstance(header, dict) or not isinstance(header.get("format_version"), int):
-        raise GuidekitError(f"{path} has no format_version, so it is no guidekit {kind}")
-    if header["format_version"] > FORMAT_VERSION:
-        raise GuidekitError(
-            f"{path} has format_version {header['format_version']}, and this guidekit reads "
-            f"up to {FORMAT_VERSION}; upgrade guidekit"
-        )
-    if header.get("kind") != kind:
-        raise GuidekitError(f"{path} describes a {header.get('kind')}, not a {kind}")
-    return header
-
-
-@contextmanager
-def undamaged(path: PathLike) -> Iterator[None]:
-    """Blame `path` for whatever a library raises while it is being loaded."""
-    try:
-        yield
-    except GuidekitError:
-        raise
-    except Exception as error:  # tokenizers and safetensors raise nothing narrower
-        cause = f"{error} is missing" if isinstance(error, KeyError) else reason(error)
-        raise GuidekitError(f"{path} is damaged: {cause}") from None
 
 
 def check_output_file(path: PathLike, inputs: Iterable[PathLike], field: str) -> Path:
@@ -158,7 +119,7 @@ def locked(lock: Path, what: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _reading(path: PathLike) -> Iterator[None]:
+def reading(path: PathLike) -> Iterator[None]:
     try:
         yield
     except UnicodeDecodeError:

@@ -15,8 +15,8 @@ from matplotlib.ticker import LogLocator, NullFormatter, ScalarFormatter
 from guidekit.evaluation.cells import Cell
 from guidekit.evaluation.measure import estimate
 from guidekit.evaluation.results import PLAIN, REAL, UNCONDITIONAL
-from guidekit.evaluation.tables import TITLES
-from guidekit.terminal import printable
+from guidekit.report.tables import TITLES
+from guidekit.support.terminal import printable
 
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a3d9a")
 _BASELINES = {UNCONDITIONAL: ("#888888", "X"), PLAIN: ("#000000", "*"), REAL: ("#8c564b", "P")}

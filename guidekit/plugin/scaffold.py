@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 from string import Template
 
-from guidekit.errors import GuidekitError, brief
-from guidekit.files import PathLike, check_parent, write_text
-from guidekit.registry import Registry
+from guidekit.plugin.registry import Registry
+from guidekit.support.errors import GuidekitError, brief
+from guidekit.support.files import PathLike, check_parent, write_text
 
 _FILES = {
     "pyproject.toml": """\

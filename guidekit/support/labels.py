@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from guidekit.errors import GuidekitError, brief, listing
+from guidekit.support.errors import GuidekitError, brief, listing
 
 
 def normalised(weights: Any, where: str) -> dict[str, float]:

@@ -34,7 +34,7 @@ def crash(error: BaseException) -> str:
     if isinstance(error, GuidekitError):
         return str(error)
     frames = traceback.extract_tb(error.__traceback__)
-    ours = (f"{Path(__file__).parent}{os.sep}", "<")
+    ours = (f"{Path(__file__).parents[1]}{os.sep}", "<")
     theirs = [
         f for f in frames if not f.filename.startswith(ours) and "importlib" not in f.filename
     ]

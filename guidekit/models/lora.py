@@ -1,0 +1,31 @@
+"""Low-rank adapters (LoRA, Hu et al., 2106.09685) on a frozen network, through peft."""
+
+from collections.abc import Iterable, Mapping
+
+from torch import Tensor, nn
+
+
+def add_lora(network: nn.Module, layers: Iterable[str], rank: int) -> None:
+    """Freeze the network, and give each named linear layer an adapter that starts at zero."""
+    from peft import LoraConfig, inject_adapter_in_model
+
+    network.requires_grad_(False)
+    config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=list(layers))
+    inject_adapter_in_model(config, network)
+    for weight in trained_weights(network).values():
+        weight.data = weight.data.float()  # small updates would vanish in a bf16 network's dtype
+
+
+def merge_lora(network: nn.Module) -> None:
+    """Fold each adapter into its layer, so that the network runs at its own speed."""
+    from peft.tuners.lora import LoraLayer
+
+    for name, layer in list(network.named_modules()):
+        if isinstance(layer, LoraLayer):
+            layer.merge()
+            network.set_submodule(name, layer.get_base_layer())
+
+
+def trained_weights(network: nn.Module) -> Mapping[str, Tensor]:
+    """The weights that are not frozen, by name."""
+    return {name: weight for name, weight in network.named_parameters() if weight.requires_grad}

@@ -1,0 +1,1 @@
+"""Files, formats, devices, the terminal, errors, and work shared over processes."""

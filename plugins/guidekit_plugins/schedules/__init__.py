@@ -1,0 +1,1 @@
+"""Schedules, which shape the guidance over the steps."""
