@@ -7,7 +7,9 @@ from click.testing import CliRunner
 
 import guidekit
 from exact import ExactModel
+from exact_masked import ExactMaskedModel
 from guidekit.cli import main
+from stand_ins import write_networks
 from toy import write_csv
 
 
@@ -37,6 +39,17 @@ def request_model(*names):
 @pytest.fixture(scope="session")
 def exact():
     return ExactModel()
+
+
+@pytest.fixture(scope="session")
+def exact_masked():
+    return ExactMaskedModel()
+
+
+@pytest.fixture(scope="session")
+def networks(tmp_path_factory):
+    """Folders of tiny random Hugging Face networks, by name."""
+    return write_networks(tmp_path_factory.mktemp("networks"))
 
 
 @pytest.fixture(scope="session")

@@ -7,6 +7,8 @@ import torch
 from tokenizers import Tokenizer, models
 
 import guidekit
+from guidekit.diffusion.continuous.prediction import EmbeddingPrediction
+from guidekit.models.continuous import ContinuousModel
 from guidekit.models.denoiser import Architecture, Denoiser
 from guidekit.models.statistics import UnitStatistics
 
@@ -26,7 +28,7 @@ TABLE = np.random.default_rng(0).normal(size=(len(WORDS), 16))
 TABLE /= np.linalg.norm(TABLE, axis=1, keepdims=True)
 
 
-class ExactModel(guidekit.Model):
+class ExactModel(ContinuousModel):
     def __init__(self):
         network = Denoiser(Architecture(width=8, heads=1, layers=2, embedding=16), len(WORDS), 2, 3)
         network.table.data = torch.tensor(TABLE, dtype=torch.float32)
@@ -37,10 +39,11 @@ class ExactModel(guidekit.Model):
         super().__init__("exact", network, tokenizer, LABELS, {"sentence": about}, True)
         self.calls = []
 
-    def predict(self, x_t, level, conditions, *, skip_layers=(), **given):
-        groups, condition = len(conditions), conditions.flatten(0, 1)
-        x_t = x_t.repeat(groups, 1, 1)
-        self.calls.append(SimpleNamespace(x_t=x_t, condition=condition, **given))
+    def predict(self, query):
+        groups, condition = len(query.conditions), query.conditions.flatten(0, 1)
+        x_t, level, skip_layers = query.state.repeat(groups, 1, 1), query.level, query.skip_layers
+        previous = self._self_conditioning(query)
+        self.calls.append(SimpleNamespace(x_t=x_t, condition=condition, previous=previous))
         unlabelled = condition.sum(-1, keepdim=True) == 0
         prior = condition.where(~unlabelled, 0.5) @ torch.tensor(GIVEN_LABEL, dtype=torch.float32)
         fit = (
@@ -53,7 +56,7 @@ class ExactModel(guidekit.Model):
             .log()
             .float()
         )
-        blank = guidekit.Prediction(x_t, self.embeddings)
+        blank = EmbeddingPrediction(x_t, self.embeddings)
         return [blank.with_logits(part) for part in logits.chunk(groups)]
 
 

@@ -7,25 +7,29 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import guidekit
 from guidekit.benchmark import baselines, operations, timing
-from guidekit.models.denoiser import Denoiser
+from guidekit.diffusion.randomness import Randomness
+from guidekit.models.continuous import ContinuousModel
+from guidekit.models.denoiser import Architecture, Denoiser
+from guidekit.sampling.batch import Batch
 from guidekit.sampling.loop import denoise
 from guidekit.sampling.plan import plans
+from guidekit.sampling.requests import Requests
 from guidekit.sampling.settings import Settings
-from guidekit.sampling.step import Step
 from guidekit.training.denoiser import DenoiserTask
 from guidekit.training.presets import merged
-from guidekit.training.task import Randomness
 from guidekit_plugins.methods.cfg import CFG
 
 
 @pytest.mark.parametrize("predicts", ["tokens", "x0"])
 @pytest.mark.parametrize("frozen", [False, True])
 def test_the_count_of_operations_is_torchs_own(predicts, frozen):
-    recipe = merged("", {"model": {"predicts": predicts}, "training": {"self_conditioning": 1}})
+    recipe = merged(
+        "", Architecture, {"model": {"predicts": predicts}, "training": {"self_conditioning": 1}}
+    )
     network = Denoiser(recipe.model, 4096, 4, 96)
     network.table.requires_grad_(not frozen)
     task, tokens = (
-        DenoiserTask(network, None, None, recipe.sections()),
+        DenoiserTask(ContinuousModel("", network, None, [], {}, True), None, recipe.sections()),
         torch.randint(4096, (1, 60)),
     )
     in_place = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a.numel() * b[1]}
@@ -37,18 +41,27 @@ def test_the_count_of_operations_is_torchs_own(predicts, frozen):
 
 def test_the_hand_written_loop_does_what_the_hooks_do(bundled):
     run = guidekit.Run(bundled, Settings(n=3, length=8, steps=5), [CFG(scale=3, memory="guided")])
-    batch = list(plans(run, None, None)[1])
-    assert torch.equal(baselines.by_hand(run, batch, 3), denoise(Step(run, batch)))
+    batch = list(plans(run, Requests(bundled, run.settings)))
+    assert torch.equal(baselines.by_hand(run, batch, 3), denoise(Batch(run, batch)))
 
 
-def test_bench_reports_its_ratios(cli):
+def test_bench_reports_the_ratios_of_the_rates_that_it_measures(cli, monkeypatch):
+    known = {"ours": 600, "plain": 200, "ceiling": 6e9, "conditional": 900, "sentences": 1200}
+    known |= {"hooks": 100, "by hand": 102}
+
+    def rates(works, *_):
+        assert all(work() > 0 for work in works.values())
+        return {name: known[name] for name in works}
+
+    monkeypatch.setattr("guidekit.benchmark.bench.rates", rates)
+    monkeypatch.setattr(operations, "training", lambda *_: 5e6)
+    monkeypatch.setattr(operations, "forward", lambda *_, **__: 2e6)
     result = json.loads(cli("bench", "--preset", "tiny", "--seconds", 0, "--json").stdout)
-    for section in ("training", "sampling"):
-        figures = result[section]
-        operations_a_second = figures["tokens_per_second"] * figures["mflop_per_token"] / 1000
-        assert figures["share_of_ceiling"] == pytest.approx(
-            operations_a_second / figures["ceiling_gflops"]
-        )
+    training, sampling = result["training"], result["sampling"]
+    assert (training["share_of_ceiling"], training["times_the_baseline"]) == (0.5, 3)
+    assert (sampling["share_of_ceiling"], sampling["cfg_over_conditioning"]) == (0.2, 1.5)
+    assert sampling["times_the_baseline_on_sentences"] == pytest.approx(29)
+    assert sampling["hooks_over_hand_written"] == 1.02
 
 
 def test_no_kind_of_training_pass_is_first_compiled_on_the_clock(monkeypatch):
@@ -63,6 +76,7 @@ def test_no_kind_of_training_pass_is_first_compiled_on_the_clock(monkeypatch):
         raise TimeoutError
 
     monkeypatch.setattr("guidekit.training.loop.compile_blocks", watch)
+    monkeypatch.setattr("guidekit.support.devices._missing_compiler", lambda device: None)
     monkeypatch.setattr("guidekit.benchmark.bench.rates", clock_starts)
     with pytest.raises(TimeoutError):
         guidekit.bench(preset="tiny", seconds=0, compile=True, device="cpu")

@@ -26,7 +26,7 @@ def small(scorers):
 
 @pytest.fixture(autouse=True)
 def no_figures(monkeypatch):
-    monkeypatch.setattr("guidekit.report.figures.draw_figures", lambda cells: [])
+    monkeypatch.setattr("guidekit.report.figures.draw_figures", lambda *_: [])
 
 
 def test_sampling_from_python(capsys):
@@ -131,7 +131,7 @@ def test_the_docs_name_every_plugin_and_link_to_files_that_exist():
     for page in pages:
         for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
             assert (page.parent / link).exists(), (page.name, link)
-    manual = (ROOT / "docs/how-it-works.md").read_text(encoding="utf-8")
+    manual = "".join(page.read_text(encoding="utf-8") for page in pages)
     registry = Registry()
-    for name in registry.of_kind(guidekit.Guidance):
-        assert f"`{name}`" in manual or registry.origins[name] != "guidekit"
+    for plugin, origin in registry.origins.items():
+        assert f"`{plugin.name}`" in manual or origin != "guidekit"

@@ -1,12 +1,16 @@
 """What guidekit is timed against: the original study's way, and a loop with no hooks."""
 
+from itertools import pairwise
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from guidekit.diffusion.continuous.noise import noised, sqrt
 from guidekit.diffusion.continuous.update import ddim
+from guidekit.diffusion.process import Places
 from guidekit.models.denoiser import Architecture
+from guidekit.models.model import Query
 from guidekit.sampling import noise
 from guidekit.sampling.plan import Plan
 from guidekit.sampling.run import Run
@@ -66,17 +70,14 @@ def by_hand(run: Run, plans: list[Plan], scale: float) -> Tensor:
     both = torch.stack([targets, torch.zeros_like(targets)])
     x = noise.normal(keys, noise.key(0, "start"), shape)
     x0 = torch.zeros_like(x)
-    for index in range(settings.steps):
-        now, after = run.levels[index : index + 2]
-        c, u = model.predict(
-            x,
-            now,
-            both,
-            previous=torch.stack([x0, x0]),
-            temperature=run.temperature,
-            bf16=run.bf16,
+    index = torch.arange(shape[0], device=model.device).expand(len(plans), -1)
+    places = Places(index, index >= 0, list(range(len(plans))))
+    for number, (now, after) in enumerate(pairwise(run.levels)):
+        query = Query(
+            x, now, places, both, [], [x0, x0], temperature=run.temperature, bf16=run.bf16
         )
+        c, u = model.predict(query)
         x0 = u.x0 + scale * (c.x0 - u.x0)
-        move = ddim(x, c.with_x0(x0), now, after, settings.eta)
-        x = move.mean + move.deviation * noise.normal(keys, noise.key(index, "move"), shape)
+        move = ddim(x, c.with_x0(x0), now, after, settings.eta or 0)
+        x = move.mean + move.deviation * noise.normal(keys, noise.key(number, "move"), shape)
     return model.nearest(x0)

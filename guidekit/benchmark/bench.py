@@ -18,20 +18,22 @@ from guidekit.benchmark import scaling as whole_commands
 from guidekit.benchmark.timing import Work, ceiling, rates
 from guidekit.data.corpus import Corpus, Split, write_splits
 from guidekit.evaluation.evaluate import evaluate
-from guidekit.models.denoiser import Denoiser
-from guidekit.models.folder import load_model
+from guidekit.models.continuous import ContinuousModel
+from guidekit.models.denoiser import Architecture, Denoiser
+from guidekit.models.loading import load_model
 from guidekit.models.model import Model
 from guidekit.models.transformer import compile_blocks
 from guidekit.plugin.base import Guidance
 from guidekit.plugin.options import Options, option
 from guidekit.plugin.registry import Registry
+from guidekit.sampling.batch import Batch
 from guidekit.sampling.loop import denoise
 from guidekit.sampling.plan import plans
+from guidekit.sampling.requests import Requests
 from guidekit.sampling.run import Run
 from guidekit.sampling.sample import sample
 from guidekit.sampling.settings import Settings
-from guidekit.sampling.step import Step
-from guidekit.support.devices import has_fast_int8, pick_device, uses_bf16
+from guidekit.support.devices import has_fast_int8, pick_device, should_compile, uses_bf16
 from guidekit.support.terminal import progress
 from guidekit.training import presets
 from guidekit.training.config import TrainConfig
@@ -61,9 +63,9 @@ def bench(
 ) -> dict[str, Figures]:
     """Figures by section, for an untrained model of a preset's size on made-up tokens."""
     seconds, place = _Limits(seconds=seconds).seconds, pick_device(device)
-    compile = compile or place.type == "cuda"
+    compile = should_compile(place, compile or None)
     recipe = presets.merged(
-        "bench", presets.preset_sections(preset), {"training": {"compile": compile}}
+        "bench", Architecture, presets.preset_sections(preset), {"training": {"compile": compile}}
     )
     name = torch.cuda.get_device_name(place) if place.type == "cuda" else "cpu"
     bundled = load_model(device=device)
@@ -91,6 +93,12 @@ def _sizes(recipe: presets.Recipe, bundled: Model) -> tuple[Any, int, int, int]:
     return recipe.model, recipe.data.vocabulary, len(bundled.labels), recipe.data.max_length
 
 
+def _model(network: Denoiser, bundled: Model) -> Model:
+    return ContinuousModel(
+        "bench", network, bundled.tokenizer, bundled.labels, bundled.statistics, True
+    )
+
+
 def _training(recipe: presets.Recipe, bundled: Model, device: str, seconds: float) -> Figures:
     config, labels = recipe.training, bundled.labels
     with tempfile.TemporaryDirectory() as scratch:
@@ -103,7 +111,7 @@ def _training(recipe: presets.Recipe, bundled: Model, device: str, seconds: floa
             def new_trainer(**changes: Any) -> Trainer:
                 network = Denoiser(*_sizes(recipe, bundled))
                 network.table.requires_grad_(not config.freeze_embeddings)
-                task = DenoiserTask(network, bundled.tokenizer, corpus, recipe.sections())
+                task = DenoiserTask(_model(network, bundled), corpus, recipe.sections())
                 trainer = Trainer(task, TrainConfig(**config.values() | changes), workspace)
                 if config.compile:
                     _compile_for_each_length(trainer, task)
@@ -113,12 +121,12 @@ def _training(recipe: presets.Recipe, bundled: Model, device: str, seconds: floa
             plain = baselines.Plain(*_sizes(recipe, bundled)).to(trainer.device)
             mixed = (_mixed_batch(corpus, recipe, seed, trainer.device) for seed in count())
 
-            def theirs() -> float:
+            def baseline() -> float:
                 tokens, vectors, real = next(mixed)
                 plain.train_step(tokens, vectors)
                 return real
 
-            works: dict[str, Work] = {"ours": partial(_step, trainer), "plain": theirs}
+            works: dict[str, Work] = {"ours": partial(_step, trainer), "plain": baseline}
             works["ceiling"] = ceiling(trainer.device, trainer.bf16, seconds)
             if config.compile and has_fast_int8(trainer.device):
                 works["int8"] = partial(_step, new_trainer(precision="int8"))
@@ -173,7 +181,7 @@ def _mixed_batch(
 def _sampling(recipe: presets.Recipe, bundled: Model, seconds: float) -> Figures:
     device, labels = bundled.device, bundled.labels
     network = Denoiser(*_sizes(recipe, bundled)).to(device)
-    model = Model("bench", network, bundled.tokenizer, labels, bundled.statistics, True)
+    model = _model(network.eval().requires_grad_(False), bundled)
     if recipe.training.compile:
         compile_blocks(network)
     plain = baselines.Plain(*_sizes(recipe, bundled)).to(device).eval()
@@ -181,17 +189,17 @@ def _sampling(recipe: presets.Recipe, bundled: Model, seconds: float) -> Figures
     def work(scale: float, rows: int, length: int, by_hand: bool = False) -> Work:
         settings = Settings(n=rows, length=length, steps=_SAMPLING_STEPS)
         run = Run(model, settings, [Registry().create("cfg", Guidance, scale=scale)])
-        batch = list(plans(run, None, None)[1])
+        batch = list(plans(run, Requests(model, settings)))
 
         def once() -> float:
-            baselines.by_hand(run, batch, scale) if by_hand else denoise(Step(run, batch))
+            baselines.by_hand(run, batch, scale) if by_hand else denoise(Batch(run, batch))
             return rows * length * _SAMPLING_STEPS
 
         return once
 
     rows = 64 if device.type == "cpu" else 1024
 
-    def theirs() -> float:
+    def baseline() -> float:
         plain.sample(torch.rand(rows, len(labels), device=device), _SAMPLING_STEPS)
         return rows * _STORY_LENGTH * _SAMPLING_STEPS
 
@@ -199,7 +207,7 @@ def _sampling(recipe: presets.Recipe, bundled: Model, seconds: float) -> Figures
     works = {
         "ours": work(_SCALE, rows, _STORY_LENGTH),
         "conditional": work(1, rows, _STORY_LENGTH),
-        "plain": theirs,
+        "plain": baseline,
         "sentences": work(_SCALE, rows, _SENTENCE_LENGTH),
         "ceiling": ceiling(device, bf16, seconds),
     }
@@ -239,9 +247,7 @@ def _by_steps(model: Model) -> Figures:
         seconds.append(time.perf_counter() - started)
         scores = evaluate(samples, device=str(model.device))
         figures[f"{steps}_steps_gain"] = seconds[0] / seconds[-1]
-        figures |= {
-            f"{steps}_steps_{k}": scores[k] for k in ("mse", "perplexity", "distinct_2", "words")
-        }
+        figures |= {f"{steps}_steps_{name}": scores[name] for name in scores["intervals"]}
     return figures
 
 

@@ -1,10 +1,12 @@
 """The command line. A command imports torch only when it runs."""
 
 import ctypes
+import io
 import logging
 import os
 import signal
 import sys
+import threading
 from typing import Any, NoReturn
 
 import click
@@ -66,6 +68,8 @@ class _Program(click.Group):
 
     def main(self, *args: Any, **extra: Any) -> NoReturn:
         extra["standalone_mode"] = False
+        if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack a character
+            sys.stdout.reconfigure(errors="backslashreplace")
         try:
             sys.exit(super().main(*args, **extra) or 0)
         except click.exceptions.NoArgsIsHelpError as error:
@@ -115,6 +119,14 @@ def main() -> None:
     log.handlers = [_Lines()]
     log.setLevel(logging.INFO)
     _keep_freed_memory()
+    _exit_cleanly_when_terminated()
+
+
+def _exit_cleanly_when_terminated() -> None:
+    """SIGTERM would skip every `finally`, and leave half-written scratch files."""
+    if threading.current_thread() is threading.main_thread():
+        previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        click.get_current_context().call_on_close(lambda: signal.signal(signal.SIGTERM, previous))
 
 
 def _keep_freed_memory() -> None:

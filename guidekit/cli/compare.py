@@ -12,24 +12,16 @@ from guidekit.cli import flags
     "--method", "methods", metavar="METHOD", multiple=True, help='As in "cfg --schedule stepped".'
 )
 @click.option("--scales", metavar="1,2,3", help="Each method's own scale unless given.")
-@click.option("-n", type=int, metavar="N", help="Texts for each method and scale.")
 @click.option("-o", "--output", metavar="DIR", required=True, help="Written, or gone on with.")
-@flags.model
-@flags.targets
 @click.option("--corpus", metavar="FILE", help="Real texts, to measure beside the rest.")
-@flags.unit
-@flags.sampler
-@flags.seed
 @flags.judge
 @flags.metric
-@flags.plugin
-@flags.batch_size
-@flags.device
+@flags.sampler
 def command(**options: Any) -> None:
     """Run methods on the same targets and noise, and write a report.
 
-    A method is a guidance method, then any of these flags of sample: --guidance, --scale,
-    --schedule, --mask-last, --prompt, --template, --steps, --eta, --temperature, --model.
+    A method is a guidance method, then any flags of sample that shape its texts, as in
+    "cfg --schedule stepped --steps 16". Given here, such a flag holds for every row.
     """
     from guidekit.report.tables import print_comparison
 

@@ -1,11 +1,13 @@
 """Flags that several commands have, and the end of a training command."""
 
 import sys
+import typing
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from guidekit.sampling.settings import Settings
 from guidekit.support.distributed import is_main
 from guidekit.support.terminal import printable
 
@@ -13,6 +15,7 @@ if TYPE_CHECKING:
     from guidekit.training.loop import TrainResult
 
 Decorator = Callable[[Any], Any]
+_METAVARS = {int: "N", float: "X"}
 
 
 def together(*decorators: Decorator) -> Decorator:
@@ -29,10 +32,33 @@ def given(flags: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in flags.items() if value is not None and value != ()}
 
 
+def settings(*names: str) -> Decorator:
+    """The flags of these settings of the sampler, or with no names, of them all."""
+    described, kinds = Settings.describe(), typing.get_type_hints(Settings)
+    flags = []
+    for name in names or described:
+        flag = "-n" if name == "n" else "--" + name.replace("_", "-")
+        sentence = described[name]["help"][0].upper() + described[name]["help"][1:] + "."
+        kind = next(iter(typing.get_args(kinds[name])), kinds[name])
+        form: dict[str, Any] = (
+            {"is_flag": True} if kind is bool else {"metavar": _METAVARS.get(kind, "TEXT")}
+        )
+        flags.append(click.option(flag, default=None, help=sentence, **form))
+    return together(*flags)
+
+
 device = click.option("--device", metavar="D", help="auto (default), cpu, cuda or cuda:N.")
-precision = click.option("--precision", metavar="P", help="auto (default), fp32 or bf16.")
-compiled = click.option("--compile", is_flag=True, default=None, help="Compile the denoiser first.")
-model = click.option("--model", metavar="DIR|HUB_ID", help="The bundled model unless given.")
+precision = settings("precision")
+compiled = settings("compile")
+model = click.option(
+    "--model", metavar="builtin|DIR|HUB_ID[@REVISION]", help="builtin unless given."
+)
+network = together(
+    click.option("--family", metavar="SPEC", help="How a Hugging Face network is called."),
+    click.option(
+        "--trust-remote-code", is_flag=True, default=None, help="Run code from its repository."
+    ),
+)
 judge = click.option("--judge", metavar="builtin|DIR|HUB_ID", help="Scores the texts' labels.")
 plugin = click.option(
     "--plugin", "plugins", metavar="FILE.py", multiple=True, help="Load plugins from a file."
@@ -43,15 +69,20 @@ metric = click.option(
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 folder = click.option("-o", "--output", metavar="DIR", required=True, help="The folder to write.")
 seed = click.option("--seed", type=int, metavar="N", help="0 unless given.")
-targets = click.option("--targets", metavar="FILE", help="JSON Lines, with a target in each row.")
-unit = click.option("--unit", metavar="sentence|story", help="Whose lengths to draw.")
-batch_size = click.option("--batch-size", type=int, metavar="B", help="Most texts in a batch.")
 config = click.option("--config", metavar="FILE.toml", help="Options of the model and training.")
 
+# What `sample` and `compare` share.
 sampler = together(
-    click.option("--steps", type=int, metavar="K", help="Denoising steps."),
-    click.option("--eta", type=float, metavar="E", help="Fresh noise in a step, from 0 to 1."),
-    click.option("--temperature", type=float, metavar="T", help="Lower is safer and duller."),
+    model,
+    network,
+    click.option("--targets", metavar="FILE", help="One text for each row's target."),
+    click.option("--contexts", metavar="FILE", help="Masked: one text for each row's context."),
+    click.option("--prompt", metavar="TEXT", help="The beginning of each text."),
+    click.option("--template", metavar="TEXT", help='A text with gaps: "Tom ___ because ___3."'),
+    click.option("--order", metavar="SPEC", help="Masked: which masks open next."),
+    settings(),
+    device,
+    plugin,
 )
 training = together(
     click.argument("data", nargs=-1, required=True),
@@ -71,6 +102,6 @@ def report_training(result: "TrainResult") -> None:
         line += "" if loss is None else f", validation loss {loss:.4f}"
         click.echo(printable(line + ("" if result.finished else "; add --resume to go on")))
         for name, value in result.report.items():
-            click.echo(f"{name}: {value:.3f}")
+            click.echo(printable(f"{name}: {value:.3f}"))
     if result.stopped_by:
         sys.exit(128 + result.stopped_by)

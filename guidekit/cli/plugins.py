@@ -5,7 +5,8 @@ import click
 
 import guidekit
 from guidekit.cli import flags
-from guidekit.plugin.options import as_text
+from guidekit.plugin.registry import plural
+from guidekit.plugin.values import as_text
 from guidekit.support.terminal import printable
 
 _COMBINES = "combines the branches, which only one method of a run may do"
@@ -16,7 +17,7 @@ _COMBINES = "combines the branches, which only one method of a run may do"
 @flags.plugin
 @flags.as_json
 def command(name: str | None, plugins: tuple[str, ...], as_json: bool) -> None:
-    """List the methods, schedules and metrics, with their options."""
+    """List the methods, schedules, orders, metrics and families, with their options."""
     found = guidekit.list_plugins(name, plugins=plugins)
     if as_json:
         click.echo(json.dumps(found, indent=1))
@@ -30,22 +31,28 @@ def _in_brief(plugins: list[dict[str, Any]]) -> list[str]:
     for plugin in plugins:
         if plugin["kind"] != kind:
             kind = plugin["kind"]
-            lines += ["", f"{kind.capitalize()}s"]
+            lines += ["", plural(kind).capitalize()]
         name, summary = (
             plugin["name"] + "*" * plugin["combines"],
             plugin["description"].split("\n")[0],
         )
-        lines.append(f"  {name:<12} {summary}")
+        only_one = kind == "guidance method" and len(plugin["processes"]) == 1
+        lines.append(
+            f"  {name:<12} {summary}" + (f" ({plugin['processes'][0]} only)" if only_one else "")
+        )
         if options := [_with_default(*item) for item in plugin["options"].items()]:
             lines.append(" " * 17 + " ".join(options))
     return [*lines[1:], "", f"* {_COMBINES}. More: guidekit plugins NAME"]
 
 
 def _in_full(plugin: dict[str, Any]) -> list[str]:
-    lines = [f"{plugin['name']}: a {plugin['kind']} from {plugin['origin']}", ""]
+    lines = [f"{plugin['name']}: {plugin['kind']}, from {plugin['origin']}", ""]
     lines += plugin["description"].splitlines() + [f"It {_COMBINES}."] * plugin["combines"]
+    lines.append(f"Processes: {', '.join(plugin['processes']) or 'all'}.")
     for key, about in plugin["options"].items():
         lines += ["", f"  {_with_default(key, about)}  ({about['type']})", f"      {about['help']}"]
+        for process, default in about.get("by_process", {}).items():
+            lines.append(f"      {as_text(default)} on a {process} model")
     return lines
 
 

@@ -12,34 +12,21 @@ from guidekit.support.terminal import printable, progress
 
 
 @click.command("sample")
-@flags.model
 @click.option(
     "--emotion", "--target", "target", metavar="TARGET", help="joy, or joy=0.7,sadness=0.3."
 )
-@flags.targets
-@click.option("-n", type=int, metavar="N", help="Number of texts in all.")
-@flags.unit
-@click.option("--length", type=int, metavar="TOKENS", help="Drawn like real texts' unless given.")
 @click.option(
     "--guidance", metavar="SPEC", multiple=True, help="NAME[:key=value,...]; cfg unless given."
 )
 @click.option("--scale", type=float, metavar="S", help="The first method's scale.")
 @click.option("--schedule", metavar="SPEC", help="Shapes the guidance over the steps.")
 @click.option("--mask-last", metavar="20|10%", help="No guidance in the last steps.")
-@click.option("--prompt", metavar="TEXT", help="The beginning of each text.")
-@click.option("--template", metavar="TEXT", help='A text with gaps: "Tom ___ because ___3."')
 @flags.sampler
-@flags.seed
-@flags.batch_size
-@flags.device
-@flags.precision
-@flags.compiled
-@flags.plugin
 @flags.as_json
 @click.option("-o", "--output", metavar="FILE", help="Write JSON Lines here.")
 def command(as_json: bool, output: str | None, **options: Any) -> None:
     """Generate texts. With no target, a few for each label."""
-    inputs = [*options["plugins"], *filter(None, [options["targets"]])]
+    inputs = [*options["plugins"], *filter(None, [options["targets"], options["contexts"]])]
     path = None if output is None else files.check_output_file(output, inputs, "settings")
     with sharing(options["device"] or "auto"):
         samples = guidekit.sample(**flags.given(options))
@@ -65,5 +52,7 @@ def command(as_json: bool, output: str | None, **options: Any) -> None:
 
 
 def _labelled(sample: "guidekit.Sample") -> str:
+    if sample.target is None:
+        return sample.text
     top = max(sample.target, key=sample.target.__getitem__)
     return f"{top:<{max(map(len, sample.target))}}  {sample.text}"

@@ -7,9 +7,12 @@ from guidekit.cli import flags
 
 
 @click.command("train")
+@click.option("--process", metavar="continuous|masked", help="continuous unless given.")
 @click.option("--preset", metavar="tiny|small|base|paper", help="small unless given.")
 @flags.config
-@click.option("--init", metavar="builtin|DIR|HUB_ID", help="Fine-tune this model.")
+@click.option("--init", metavar="builtin|DIR|HUB_ID", help="Fine-tune it, or fit it an adapter.")
+@flags.network
+@flags.plugin
 @click.option("--freeze-embeddings", is_flag=True, help="Keep the table, for an ensemble.")
 @click.option("--batch-tokens", type=int, metavar="N", help="Most tokens in a batch.")
 @flags.training

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 from guidekit.data.corpus import HEADER, Corpus, load_corpus, write_splits
 from guidekit.data.reading import Row, Rows, Sources, open_rows, source_list
 from guidekit.data.tokenizer import train_tokenizer
-from guidekit.models.folder import load_model
+from guidekit.models.loading import load_model
 from guidekit.models.statistics import UNITS
 from guidekit.plugin.options import Options, option
 from guidekit.support import files, formats
@@ -47,7 +47,10 @@ def prepare(
         if "vocabulary" in options:
             raise GuidekitError("vocabulary cannot be set with model, whose tokenizer is used")
         loaded = load_model(model, device="cpu")
-        tokenizer, options = loaded.tokenizer, {"max_length": loaded.max_length, **options}
+        tokenizer, options = (
+            loaded.tokenizer,
+            {"max_length": min(loaded.max_length, 1024), **options},
+        )
     checked = CorpusOptions.create(options, "prepare")
     return build_corpus(inputs, Path(output), checked, tokenizer).folder
 

@@ -1,1 +1,1 @@
-"""Noise schedules, training objectives and the update rule."""
+"""Diffusion processes: how a text is corrupted, and how the corruption is undone step by step."""

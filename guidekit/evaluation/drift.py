@@ -6,14 +6,23 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from guidekit.diffusion.continuous.update import Level
+from guidekit.diffusion.level import Level
 from guidekit.diffusion.prediction import Prediction
 from guidekit.models.model import Model
+from guidekit.plugin.about import About
 from guidekit.plugin.base import Guidance
 from guidekit.sampling.run import Run
 from guidekit.sampling.step import Step
 
 _REAL_TOKENS = 2048
+ABOUT = {
+    "drift_x0": About(
+        "Drift of x0",
+        "Distance from the guided prediction to the nearest embedding, over all steps.",
+        headline=False,
+    ),
+    "drift_state": About("Drift of the state", "The same for the noised state.", headline=False),
+}
 
 
 class Drift(Guidance):
@@ -51,7 +60,7 @@ class Drift(Guidance):
 def _of_real_text(model: Model, levels: tuple[Level, ...]) -> tuple[float, ...]:
     """Real text noised as much. The distance is by token, so only their frequencies matter."""
     generator = torch.Generator().manual_seed(0)
-    frequencies = model.network.log_frequency.exp().cpu()
+    frequencies = model.network.get_buffer("log_frequency").exp().cpu()
     tokens = frequencies.multinomial(_REAL_TOKENS, replacement=True, generator=generator)
     x0 = model.embeddings[tokens.view(-1, 32)]
     noise = torch.randn(x0.shape, generator=generator).to(model.device)

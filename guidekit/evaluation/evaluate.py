@@ -49,6 +49,7 @@ def evaluate(
         "judge": name,
         "metrics": [str(metric) for metric in scorer.metrics],
         **{key: found["value"] for key, found in estimates.items()},
+        "titles": {key: about["title"] for key, about in scorer.about(estimates).items()},
         "intervals": {key: [found["low"], found["high"]] for key, found in estimates.items()},
     }
 

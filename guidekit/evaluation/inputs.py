@@ -1,6 +1,8 @@
-"""The targets and the real texts of a comparison."""
+"""The targets, the contexts and the real texts of a comparison."""
 
+from collections.abc import Iterator
 from itertools import islice
+from typing import Any
 
 import numpy as np
 
@@ -8,31 +10,49 @@ from guidekit.data.reading import open_rows
 from guidekit.evaluation.scoring import MOST_ROWS
 from guidekit.evaluation.spec import Shared
 from guidekit.models.model import Model
-from guidekit.sampling.plan import Target, read_targets
+from guidekit.sampling.requests import (
+    Target,
+    checked_context,
+    checked_count,
+    context_rows,
+    target_rows,
+)
+from guidekit.sampling.run import checked_unit
 from guidekit.support.errors import GuidekitError
-from guidekit.support.labels import parse_target
-
-_DEFAULT_TEXTS = 128
 
 
-def comparison_targets(shared: Shared, model: Model, unit: str) -> list[Target]:
+def comparison_contexts(shared: Shared) -> list[str] | None:
+    if shared.contexts is None:
+        return None
+    rows = _first_rows(context_rows(shared.contexts), shared.contexts, shared.n, "contexts")
+    return [checked_context(text, where) for where, text in rows]
+
+
+def comparison_targets(shared: Shared, model: Model, count: int | None) -> list[Target] | None:
     """Those of the file, or else targets like the labels of the model's training texts."""
-    if shared.targets is None:
-        about, rng = model.statistics[unit], np.random.default_rng(shared.seed)
-        labels, counts = list(about.counts), np.array(list(about.counts.values()))
-        tops = (
-            about.targets[labels[rng.choice(len(labels), p=counts / counts.sum())]]
-            for _ in range(shared.n or _DEFAULT_TEXTS)
-        )
-        return [alike[rng.integers(len(alike))] for alike in tops]
-    rows = list(islice(read_targets(shared.targets), shared.n or MOST_ROWS + 1))
-    if len(rows) > MOST_ROWS:
-        raise GuidekitError(f"{shared.targets} is over the limit of {MOST_ROWS:,} targets")
-    if len(rows) < (shared.n or 1):
-        raise GuidekitError(f"{shared.targets} has {len(rows)} targets, which is too few")
-    for where, target in rows:
-        parse_target(target, model.labels, where)
-    return [target for _, target in rows]
+    if shared.targets is not None:
+        rows = _first_rows(target_rows(shared.targets), shared.targets, count, "targets")
+        for where, target in rows:
+            model.parse_target(target, where)
+        return [target for _, target in rows]
+    unit = checked_unit(model, shared.unit)
+    if unit is None:
+        return None
+    about, rng = model.statistics[unit], np.random.default_rng(shared.seed)
+    labels, counts = list(about.counts), np.array(list(about.counts.values()))
+    targets: list[Target] = []
+    for _ in range(count or shared.DEFAULT_TEXTS):
+        alike = about.targets[labels[rng.choice(len(labels), p=counts / counts.sum())]]
+        targets.append(alike[rng.integers(len(alike))])
+    return targets
+
+
+def _first_rows(
+    rows: Iterator[tuple[str, Any]], source: str, count: int | None, what: str
+) -> list[tuple[str, Any]]:
+    first = list(islice(rows, count or MOST_ROWS + 1))
+    checked_count(len(first), count, MOST_ROWS, source, what)
+    return first
 
 
 def real_texts(corpus: str, unit: str, count: int, seed: int) -> list[str]:

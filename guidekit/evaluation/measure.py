@@ -1,26 +1,39 @@
 """What a metric is given and what it returns, with bootstrap intervals."""
 
 import re
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from guidekit.support.errors import GuidekitError
+
 RESAMPLES = 1000
 _DRAWS_AT_ONCE = 2**20
 _WORD = re.compile(r"[^\W_]+(?:['’][^\W_]+)*")
 
 
-@dataclass(frozen=True)
+class NoTargetsError(GuidekitError):
+    """A metric read the targets of texts that have none."""
+
+
 class Judged:
     """Texts, with (texts, labels) arrays of their targets and of the judge's scores."""
 
-    texts: list[str]
-    targets: np.ndarray
-    scores: np.ndarray
-    labels: list[str]
+    def __init__(
+        self, texts: list[str], targets: np.ndarray | None, scores: np.ndarray, labels: list[str]
+    ) -> None:
+        self.texts, self.scores, self.labels = texts, scores, labels
+        self.has_targets = targets is not None
+        self._targets = targets
+
+    @property
+    def targets(self) -> np.ndarray:
+        """A metric that reads them is left out for texts that have none."""
+        if self._targets is None:
+            raise NoTargetsError("the texts have no targets")
+        return self._targets
 
     @cached_property
     def words(self) -> list[list[str]]:

@@ -1,14 +1,17 @@
 """A judge and metrics, loaded once, that score any number of sets of texts."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from typing import Any
 
 import numpy as np
 
-from guidekit.evaluation.measure import Judged, Measure
+from guidekit.evaluation.measure import Judged, Measure, NoTargetsError
 from guidekit.models.judge import load_judge
+from guidekit.plugin.about import About
 from guidekit.plugin.base import Metric
 from guidekit.plugin.registry import Registry, Spec
-from guidekit.support.errors import GuidekitError, crash, out_of_memory
+from guidekit.support.errors import GuidekitError, NonFiniteError, crash, listing, out_of_memory
 from guidekit.support.files import PathLike, as_list
 
 MOST_ROWS = 100_000
@@ -22,19 +25,41 @@ class Scorer:
     ) -> None:
         specs = as_list(metrics) or registry.of_kind(Metric)
         self.metrics = [registry.create(spec, Metric) for spec in specs]
+        chosen = {metric.name for metric in self.metrics}
+        companions = dict.fromkeys(name for metric in self.metrics for name in metric.beside)
+        self.metrics += [registry.create(name, Metric) for name in companions if name not in chosen]
         self.judge, self.device = load_judge(judge, device=device), device
 
     def load_metrics(self) -> None:
         for metric in self.metrics:
             call_metric(metric, "load", self.device)
 
-    def judged(self, texts: Sequence[str], targets: Sequence[Sequence[float]]) -> Judged:
+    def judged(self, texts: Sequence[str], targets: Sequence[Sequence[float]] | None) -> Judged:
         """`targets` are in the order of the judge's labels."""
         scores = self.judge.score(texts).double().numpy()
-        return Judged(list(texts), np.array(targets, float), scores, self.judge.labels)
+        vectors = None if targets is None else np.array(targets, float)
+        return Judged(list(texts), vectors, scores, self.judge.labels)
 
     def measures(self, judged: Judged) -> dict[str, Measure]:
-        return {k: v for metric in self.metrics for k, v in measured(metric, judged).items()}
+        """A metric that reads the targets is left out where there are none."""
+        measures: dict[str, Measure] = {}
+        for metric in self.metrics:
+            try:
+                measures |= measured(metric, judged)
+            except NoTargetsError:
+                continue
+        return measures
+
+    def check_needs_no_targets(self) -> None:
+        """Refuse metrics of which none can measure a run that has no targets."""
+        if not self.measures(self.judged(["A text to try the metrics on."], None)):
+            names = listing(metric.name for metric in self.metrics)
+            raise GuidekitError(f"the texts have no targets, and every metric needs them: {names}")
+
+    def about(self, names: Iterable[str], **others: About) -> dict[str, dict[str, Any]]:
+        """How each of these measures is shown, as JSON values."""
+        known = {k: about for metric in self.metrics for k, about in metric.about.items()} | others
+        return {name: asdict(known.get(name) or About(name)) for name in names}
 
 
 def measured(metric: Metric, judged: Judged) -> dict[str, Measure]:
@@ -45,7 +70,7 @@ def measured(metric: Metric, judged: Judged) -> dict[str, Measure]:
         if not measure.totals.shape == measure.counts.shape == shape:
             raise GuidekitError(f"{metric.name}: {name} must have one number for each text")
         if not np.isfinite(measure.totals + measure.counts).all():
-            raise GuidekitError(f"{metric.name}: {name} holds NaN or infinity")
+            raise NonFiniteError(f"{metric.name}: {name} holds NaN or infinity")
     return measures
 
 
@@ -53,6 +78,6 @@ def call_metric(metric: Metric, method: str, argument: object) -> object:
     try:
         return getattr(metric, method)(argument)
     except Exception as error:
-        if out_of_memory(error):
+        if out_of_memory(error) or isinstance(error, NoTargetsError):
             raise
         raise GuidekitError(f"{metric.name}: {crash(error)}") from error

@@ -1,6 +1,6 @@
 """What a comparison is to run, from arguments and from a TOML file."""
 
-import shlex
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,40 +8,42 @@ from typing import Any
 
 from guidekit.evaluation.scoring import MOST_ROWS
 from guidekit.plugin.options import Options, option
+from guidekit.sampling.settings import Settings
 from guidekit.support import files
 from guidekit.support.errors import GuidekitError, brief, listing
+from guidekit.support.terminal import printable
 
 MOST_CELLS = 100
-_FLAGS = (
-    "guidance",
-    "scale",
-    "schedule",
-    "mask-last",
-    "prompt",
-    "template",
-    "steps",
-    "eta",
-    "temperature",
-    "model",
-)
 _LISTS = ("methods", "scales", "metrics", "plugins")
+_ONLY_FOR_METHODS = ("guidance", "scale", "schedule", "mask_last")
+_ONLY_FOR_ALL = ("n", "unit", "seed", "batch_size", "compile", "targets", "device")
+_NOT_FOR_SAMPLE = ("corpus", "judge")
+_WORD = re.compile(r"""(?:[^\s"']|"[^"]*"|'[^']*')+|(["'])""")
+_QUOTED = re.compile(r""""([^"]*)"|'([^']*)'""")
+_PLUGIN_WITH_OPTIONS = re.compile(r"(--[\w-]+=)?[\w+-]+:\w+=")
 
 
-class Shared(Options):
+class Shared(Settings):
     """What all methods have in common."""
+
+    DEFAULT_TEXTS = 128
 
     n: int | None = option(None, "texts for each method and scale", low=1, high=MOST_ROWS)
     model: str = "builtin"
+    family: str | None = None
+    trust_remote_code: bool = False
+    order: str | None = None
     targets: str | None = None
-    corpus: str | None = None
-    unit: str | None = None
-    steps: int | None = None
-    eta: float | None = None
-    temperature: float | None = None
-    seed: int = option(0, "of targets and noise", low=0, high=2**63 - 1)
-    judge: str = "builtin"
-    batch_size: int | None = None
+    contexts: str | None = None
+    prompt: str | None = None
+    template: str | None = None
     device: str = "auto"
+    corpus: str | None = None
+    judge: str = "builtin"
+
+    def sample_arguments(self) -> dict[str, Any]:
+        given = {name: value for name, value in self.values().items() if value is not None}
+        return {name: value for name, value in given.items() if name not in _NOT_FOR_SAMPLE}
 
 
 class _Entry(Options):
@@ -93,7 +95,7 @@ def _from_file(path: Path) -> dict[str, Any]:
         return str(path.parent / value) if beside else value
 
     values = files.read_toml(path)
-    for key in values.keys() & {"model", "targets", "corpus", "judge"}:
+    for key in values.keys() & {"model", "targets", "contexts", "corpus", "judge"}:
         values[key] = located(values[key])
     return values | {
         "plugins": [located(file) for file in files.as_list(values.get("plugins", ()))]
@@ -104,20 +106,48 @@ def _method(given: Any, scales: list[Any], where: str) -> Method:
     table = given if isinstance(given, Mapping) else {"method": given}
     entry = _Entry.create({"scales": scales, **table}, where)
     where = f"the method {brief(entry.method)}"
-    try:
-        words = shlex.split(entry.method)
-    except ValueError as error:
-        raise GuidekitError(f"{where}: {error}") from None
-    remaining = iter(words if words and words[0].startswith("-") else ["--guidance", *words])
+    words = _words(entry.method, where)
+    if not (words and words[0].startswith("-")):
+        words.insert(0, "--guidance")
+    name = printable(entry.name or entry.method)
+    return Method(name, _arguments(words, where), tuple(dict.fromkeys(entry.scales)))
+
+
+def _words(method: str, where: str) -> list[str]:
+    """As a shell splits, but a backslash stays, as in a Windows path.
+
+    Quotes inside a plugin's options stay too, since there they protect commas.
+    """
+    words = []
+    for found in _WORD.finditer(method):
+        if found[1]:
+            raise GuidekitError(f"{where}: a quotation mark is not closed")
+        if _PLUGIN_WITH_OPTIONS.match(found[0]):
+            words.append(found[0])
+        else:
+            words.append(_QUOTED.sub(lambda quoted: quoted[1] or quoted[2] or "", found[0]))
+    return words
+
+
+def _arguments(words: list[str], where: str) -> dict[str, Any]:
+    """Flags and their values, as arguments of `sample`."""
+    shared = [name for name in Shared.describe() if name not in _ONLY_FOR_ALL + _NOT_FOR_SAMPLE]
+    names = {"--" + name.replace("_", "-"): name for name in [*_ONLY_FOR_METHODS, *shared]}
     arguments: dict[str, Any] = {}
+    remaining = iter(words)
     for word in remaining:
         flag, equals, attached = word.partition("=")
-        if flag not in (valid := [f"--{name}" for name in _FLAGS]):
+        if flag not in names:
             raise GuidekitError(
-                f"{where}: expected a flag, not {brief(word)}; flags: {listing(valid)}"
+                f"{where}: expected a flag, not {brief(word)}; flags: {listing(names)}"
             )
-        if (value := attached if equals else next(remaining, None)) is None:
+        name = names[flag]
+        if name == "trust_remote_code":
+            if equals:
+                raise GuidekitError(f"{where}: {flag} takes no value")
+            arguments[name] = True
+        elif (value := attached if equals else next(remaining, None)) is None:
             raise GuidekitError(f"{where}: {flag} needs a value")
-        key = flag[2:].replace("-", "_")
-        arguments[key] = [*arguments.get(key, []), value] if key == "guidance" else value
-    return Method(entry.name or entry.method, arguments, tuple(dict.fromkeys(entry.scales)))
+        else:
+            arguments[name] = [*arguments.get(name, []), value] if name == "guidance" else value
+    return arguments

@@ -1,55 +1,43 @@
-"""A classifier of noised texts, for one model's embeddings, and its folder."""
+"""What classifiers of corrupted texts share, whatever their process."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from guidekit.diffusion.continuous.noise import alpha_sigma
-from guidekit.diffusion.continuous.update import Level
-from guidekit.diffusion.prediction import closeness
-from guidekit.models.denoiser import Shape
-from guidekit.models.folder import find_folder
+from guidekit.diffusion.level import Level
+from guidekit.models.folder import save_folder
 from guidekit.models.model import Model
-from guidekit.models.transformer import Transformer
-from guidekit.models.weights import CARD, CONFIG, WEIGHTS, load_into, save_weights
-from guidekit.support import files, formats
-from guidekit.support.errors import GuidekitError
+from guidekit.plugin.options import Options
 from guidekit.support.labels import label_index, target_vector
 
 
-class Classifier(nn.Module):
-    """Reads the state, and the words that it may be by their frequencies alone."""
+class Classifier(nn.Module, ABC):
+    """It reads the state through one model's frozen `embeddings`, which are not saved with it."""
 
+    kind: ClassVar[str]
+    shape_class: ClassVar[type[Options]]
     embeddings: Tensor
-    log_frequency: Tensor
 
-    def __init__(self, shape: Shape, model: Model, labels: list[str]) -> None:
+    def __init__(self, shape: Any, model: Model, labels: list[str]) -> None:
         super().__init__()
         self.shape, self.labels, self.fingerprint = shape, labels, model.fingerprint
-        vocabulary, dimensions = model.embeddings.shape
         self.register_buffer("embeddings", model.embeddings, persistent=False)
-        self.register_buffer("log_frequency", model.network.log_frequency.clone())
-        self.words = nn.Parameter(0.3 * torch.randn(vocabulary, shape.width))
-        self.guess_in = nn.Linear(dimensions, shape.width, bias=False)
-        self.body = Transformer(shape.width, shape.layers, shape.heads, shape.mlp, model.max_length)
-        self.head = nn.Linear(shape.width, len(labels))
 
-    def forward(self, x_t: Tensor, ratio: Tensor) -> Tensor:
-        """(rows, labels) logits."""
-        alpha, sigma = alpha_sigma(ratio[:, None, None])
-        with torch.autocast(x_t.device.type, enabled=False):
-            likelihood = (
-                closeness(x_t / alpha.clamp(min=1e-6), self.embeddings) * (alpha / sigma) ** 2
-            )
-        guess = (likelihood + self.log_frequency).softmax(-1)
-        table = self.words + self.guess_in(self.embeddings / self.embeddings.std())
-        return self.head(self.body(guess @ table, ratio).mean(1))
+    @abstractmethod
+    def forward(self, x_t: Tensor, progress: Tensor) -> Tensor:
+        """(rows, labels) logits, for a state at each row's progress."""
 
+    @abstractmethod
     def log_probabilities(self, x_t: Tensor, level: Level) -> Tensor:
         """(rows, labels) log p(label | x_t)."""
-        return self(x_t, x_t.new_full((len(x_t),), level.ratio)).log_softmax(-1)
+
+    @abstractmethod
+    def clean_log_probabilities(self, tokens: Tensor) -> Tensor:
+        """The same for finished (rows, length) tokens."""
 
     def places(self, labels: Iterable[str], where: str) -> list[int]:
         """The column of the output for each label, matched by name."""
@@ -60,29 +48,10 @@ class Classifier(nn.Module):
         vector = target_vector(target, self.labels, "the target")
         return torch.tensor(vector, device=self.embeddings.device)
 
-
-def save_classifier(folder: Path, network: Classifier, card: str) -> None:
-    save_weights(folder, network.state_dict())
-    files.write_text(folder / CARD, card)
-    header = {
-        "labels": network.labels,
-        "architecture": network.shape.values(),
-        "embeddings": network.fingerprint,
-    }
-    formats.write_header(folder / CONFIG, "classifier", header)
-
-
-def load_classifier(name: files.PathLike, model: Model) -> Classifier:
-    """`builtin`, a folder from `train_classifier`, or a hub id, on the model's device."""
-    folder = find_folder(str(name), "classifier", (CONFIG, WEIGHTS))
-    header = formats.read_header(folder / CONFIG, "classifier")
-    with formats.parsing(folder / CONFIG):
-        if header["embeddings"] != model.fingerprint:
-            raise GuidekitError(
-                f"the classifier {name} was trained on other embeddings than those of "
-                f"{model.name}; make one with guidekit train-classifier, and give it as path=DIR"
-            )
-        shape = Shape.create(header["architecture"], str(folder / CONFIG))
-        network = Classifier(shape, model, [label.strip() for label in header["labels"]])
-    load_into(network, folder)
-    return network.to(model.device).eval().requires_grad_(False)
+    def save(self, folder: Path, card: str) -> None:
+        header = {
+            "labels": self.labels,
+            "architecture": self.shape.values(),
+            "embeddings": self.fingerprint,
+        }
+        save_folder(folder, self.kind, header, self.state_dict(), card)

@@ -1,4 +1,4 @@
-"""The one denoiser: from a noised text to its tokens, or to its clean embeddings."""
+"""The continuous denoiser: from a noised text to its tokens, or to its clean embeddings."""
 
 from typing import Literal
 
@@ -25,12 +25,15 @@ class Shape(Options):
             raise GuidekitError("width must be a multiple of twice the heads")
 
 
-class Architecture(Shape):
+class ConditionedShape(Shape):
+    condition_at: Literal["norm", "input", "token"] = option("norm", "where the label enters")
+    condition_width: int = option(128, "hidden size of the label's MLP", low=1, high=4096)
+
+
+class Architecture(ConditionedShape):
     embedding: int = option(64, "dimensions of the space that is noised", low=2, high=1024)
     predicts: Literal["tokens", "x0"] = option("tokens", "x0 is Diffusion-LM's objective")
     noise: Literal["band", "sqrt"] = option("band", "the noise schedule")
-    condition_at: Literal["norm", "input", "token"] = option("norm", "where the label enters")
-    condition_width: int = option(128, "hidden size of the label's MLP", low=1, high=4096)
 
 
 class Denoiser(nn.Module):
@@ -93,11 +96,7 @@ class Denoiser(nn.Module):
             known = known.repeat(copies, 1)
             x = torch.where((known < 0)[..., None], x, self._clean(known.clamp(min=0)))
         label = self.label_out(functional.silu(self.label_in(condition)))
-        at = self.shape.condition_at
-        if at == "input":
-            x = x + label[:, None]
-        in_norms, as_token = (label if at == "norm" else None), (label if at == "token" else None)
-        return self.gain * self.body(x, ratio, in_norms, as_token, skip_layers)
+        return self.gain * self.body(x, ratio, label, self.shape.condition_at, skip_layers)
 
     def _clean(self, tokens: Tensor) -> Tensor:
         if self.has_logits:

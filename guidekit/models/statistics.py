@@ -1,9 +1,12 @@
 """What a model remembers of its training data: how long the texts were, and how labelled."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
+
+from guidekit.support.labels import as_vector
 
 UNITS = ("sentence", "story")
 
@@ -24,8 +27,8 @@ class UnitStatistics:
 
 def summarise(
     lengths: np.ndarray, vectors: np.ndarray, units: np.ndarray, labels: list[str]
-) -> dict[str, Any]:
-    """The statistics of each unit that occurs, as JSON values."""
+) -> dict[str, UnitStatistics]:
+    """The statistics of each unit that occurs."""
     top, clarity = vectors.argmax(1), vectors.max(1)
     quantiles = min(64, max(2, 256 // len(labels)))
     statistics = {}
@@ -40,12 +43,35 @@ def summarise(
                 targets[label] = [_sparse(vectors[row], labels) for row in chosen]
         if counts:
             histogram = np.bincount(lengths[units == code]).tolist()
-            statistics[unit] = asdict(UnitStatistics(histogram, counts, targets))
+            statistics[unit] = UnitStatistics(histogram, counts, targets)
     return statistics
 
 
 def _sparse(vector: np.ndarray, labels: list[str]) -> dict[str, float]:
     return {labels[i]: round(float(vector[i]), 5) for i in np.flatnonzero(vector >= 1e-5)}
+
+
+def clear_targets(
+    statistics: Mapping[str, UnitStatistics], labels: list[str], label: str, unit: str | None
+) -> list[list[float]]:
+    """What a bare label stands for: the clearest quarter of the real texts with it on top.
+
+    That is cut to 1 in 16 of all texts, since a common label is also on top of neutral ones.
+    A judge never gives a one-hot vector, so a model trained on its scores has not seen one.
+    """
+    own_unit_first = sorted(statistics, key=lambda name: name != unit)
+    for about in (statistics[name] for name in own_unit_first):
+        if targets := about.targets.get(label):
+            with_label = about.counts.get(label, 1)
+            all_texts = sum(about.counts.values())
+            share = min(1 / 4, all_texts / 16 / with_label)
+            clearest = targets[int(len(targets) * (1 - share)) :]
+            return [as_vector(target, labels, "the model's statistics") for target in clearest]
+    return [as_vector({label: 1}, labels, "the target")]
+
+
+def stored_statistics(statistics: Mapping[str, UnitStatistics]) -> dict[str, Any]:
+    return {unit: asdict(about) for unit, about in statistics.items()}
 
 
 def read_statistics(

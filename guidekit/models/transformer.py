@@ -79,19 +79,23 @@ class Transformer(nn.Module):
         self,
         x: Tensor,
         ratio: Tensor,
-        in_norms: Tensor | None = None,
-        as_token: Tensor | None = None,
+        label: Tensor | None = None,
+        label_at: str = "norm",
         skip_layers: tuple[int, ...] = (),
     ) -> Tensor:
-        """`in_norms` and `as_token` are two ways in for a (rows, width) condition."""
+        """A (rows, width) `label` enters at the `input`, as a `token`, or in each `norm`."""
         length = x.shape[1]
+        if label is not None and label_at == "input":
+            x = x + label[:, None]
         frequencies = 0.5 * torch.arange(1, _LEVEL_FEATURES + 1, device=x.device)
         angles = ratio.log1p()[:, None] * frequencies
         level = self.level(torch.cat([angles.cos(), angles.sin()], -1))
         x = x + level[:, None] + self.from_start[:length] + self.to_end[:length].flip(0)
-        if as_token is not None:
-            x = torch.cat([as_token[:, None].to(x.dtype), x], 1)
-        squeezed = functional.silu(self.squeeze(level if in_norms is None else level + in_norms))
+        if label is not None and label_at == "token":
+            x = torch.cat([label[:, None].to(x.dtype), x], 1)
+        if label is not None and label_at == "norm":
+            level = level + label
+        squeezed = functional.silu(self.squeeze(level))
         modulations = self.modulation(squeezed).unflatten(-1, (len(self.blocks), 4, -1)).unbind(1)
         speeds = torch.logspace(0, -3, self.half_head, device=x.device)
         angles = torch.arange(x.shape[1], device=x.device)[:, None] * torch.cat([-speeds, speeds])

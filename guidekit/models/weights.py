@@ -1,9 +1,11 @@
 """Weights on disk: safetensors in fp16."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import TypeVar
 
+import torch
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
@@ -15,6 +17,7 @@ WEIGHTS = "model.safetensors"
 CONFIG = "config.json"
 CARD = "README.md"
 ASSETS = Path(__file__).parent.parent / "assets"
+Network = TypeVar("Network", bound=nn.Module)
 
 
 def save_weights(folder: Path, weights: Mapping[str, Tensor]) -> None:
@@ -32,17 +35,30 @@ def load_weights(folder: Path) -> dict[str, Tensor]:
     return weights
 
 
-def load_into(network: nn.Module, folder: Path) -> None:
+def load_network(build: Callable[[], Network], folder: Path) -> Network:
+    """The network that `build` makes, with the folder's weights.
+
+    It is built without memory first, so a config that claims a huge network costs nothing.
+    """
     weights = load_weights(folder)
-    shapes = {name: value.shape for name, value in network.state_dict().items()}
-    if shapes != {name: value.shape for name, value in weights.items()}:
+    with torch.device("meta"):
+        network = build()
+    check_shapes(network.state_dict(), weights, folder)
+    network.load_state_dict(weights, assign=True)
+    return network
+
+
+def check_shapes(wanted: Mapping[str, Tensor], found: Mapping[str, Tensor], folder: Path) -> None:
+    def shapes(weights: Mapping[str, Tensor]) -> dict[str, torch.Size]:
+        return {name: value.shape for name, value in weights.items()}
+
+    if shapes(wanted) != shapes(found):
         raise GuidekitError(f"{folder} is damaged: {WEIGHTS} does not fit its other files")
-    network.load_state_dict(weights)
 
 
-def digest_of(network: nn.Module) -> str:
-    """Tells these weights from any others."""
-    digest = hashlib.sha256()
-    for weight in network.state_dict().values():
-        digest.update(weight.cpu().contiguous().numpy().data)
+def digest_of(weights: nn.Module | Mapping[str, Tensor], base: str = "") -> str:
+    """Tells these weights, on this base, from any others."""
+    digest = hashlib.sha256(base.encode())
+    for weight in (weights.state_dict() if isinstance(weights, nn.Module) else weights).values():
+        digest.update(weight.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()[:16]

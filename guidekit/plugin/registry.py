@@ -1,15 +1,19 @@
 """Find plugins by entry point or in files, and build them from what users type."""
 
+import hashlib
 import inspect
 import logging
+import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from importlib.metadata import entry_points
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
 
-from guidekit.plugin.base import HOOK_VERSION, Guidance, Metric, Plugin, Schedule
+from guidekit.plugin.base import HOOK_VERSION, Guidance, Metric, Order, Plugin, Schedule
+from guidekit.plugin.family import Family
 from guidekit.support.errors import GuidekitError, brief, crash, listing
 from guidekit.support.files import PathLike, as_list
 
@@ -20,33 +24,43 @@ P = TypeVar("P", bound=Plugin)
 KINDS: dict[type[Plugin], str] = {
     Guidance: "guidance method",
     Schedule: "schedule",
+    Order: "order",
     Metric: "metric",
+    Family: "family",
 }
-_REGISTRATION_HOOKS = {"guidance_methods": Guidance, "schedules": Schedule, "metrics": Metric}
+_REGISTRATION_HOOKS = {
+    "guidance_methods": Guidance,
+    "schedules": Schedule,
+    "orders": Order,
+    "metrics": Metric,
+    "families": Family,
+}
+# One key=value, where the value is in quotes or runs to the next comma.
+_OPTION = re.compile(r"""([^,=]*)=\s*(?:"(.*?)"|'(.*?)'|([^,]*?))\s*(?:,|$)""", re.DOTALL)
 _log = logging.getLogger(__name__)
 
 
 class Registry:
-    """The installed plugins, and those of the given files.
+    """The installed plugins, and those of the given files. Each kind has its own names.
 
     An installed plugin that is broken gets a warning. A file was asked for, so it gets an error.
     """
 
     def __init__(self, files: PluginFiles = ()) -> None:
-        self.classes: dict[str, type[Plugin]] = {}
-        self.origins: dict[str, str] = {}
         self.files = [str(path) for path in as_list(files)]
-        found = [
+        self.origins: dict[type[Plugin], str] = {}
+        points = [
             (point.dist.name if point.dist else "", point)
             for point in entry_points(group="guidekit")
         ]
-        for package, point in sorted(found, key=lambda pair: (pair[0] != "guidekit", pair[1].name)):
+        built_in_first = sorted(points, key=lambda pair: (pair[0] != "guidekit", pair[1].name))
+        for package, point in built_in_first:
             try:
                 self._add(point.load, package, f"{point.name} of {package}")
             except GuidekitError as error:
                 _log.warning("%s; it is left out", error)
-        for path in self.files:
-            self._add(lambda path=path: _import_file(Path(path)), path, path)  # type: ignore[misc]
+        for path in dict.fromkeys(self.files):
+            self._add(partial(_import_file, Path(path)), path, path)
 
     def _add(self, load: Callable[[], Any], origin: str, title: str) -> None:
         try:
@@ -54,40 +68,59 @@ class Registry:
         except (Exception, SystemExit) as error:
             raise GuidekitError(f"cannot load the plugin {title}: {crash(error)}") from error
         for cls in classes:
-            name = cls.name.casefold()
-            if name in self.classes:
-                kept = self.origins[name]
-                _log.warning("two plugins are named %s: using %s's, not %s's", name, kept, origin)
-            else:
-                self.classes[name], self.origins[name] = cls, origin
+            kind = next(kind for kind in KINDS if issubclass(cls, kind))
+            rival = self.of_kind(kind).get(cls.name.casefold())
+            if rival and not _same_source(rival, cls):
+                raise GuidekitError(
+                    f"two plugins are named {cls.name}, one from {self.origins[rival]} "
+                    f"and one from {origin}; rename the second"
+                )
+            if not rival:
+                self.origins[cls] = origin
 
     def of_kind(self, kind: type[P]) -> dict[str, type[P]]:
-        return {name: cls for name, cls in self.classes.items() if issubclass(cls, kind)}
+        return {cls.name.casefold(): cls for cls in self.origins if issubclass(cls, kind)}
 
     def find(self, name: str, kind: type[P]) -> type[P]:
         classes, word = self.of_kind(kind), KINDS.get(kind, "plugin")
         if name.casefold() not in classes:
-            raise GuidekitError(f"no {word} {brief(name)}; {word}s: {listing(sorted(classes))}")
+            raise GuidekitError(
+                f"no {word} {brief(name)}; {plural(word)}: {listing(sorted(classes))}"
+            )
         return classes[name.casefold()]
 
     def find_spec(self, spec: Spec, kind: type[P]) -> type[P]:
         return type(spec) if isinstance(spec, kind) else self.find(str(parse(spec)["name"]), kind)
 
-    def create(self, spec: Spec, kind: type[P], **overrides: Any) -> P:
-        """A plugin from `NAME:key=value,...`, from a mapping with a `name`, or from an instance."""
+    def create(self, spec: Spec, kind: type[P], process: str = "", /, **overrides: Any) -> P:
+        """A plugin from `NAME:key=value,...`, from a mapping with a `name`, or from an instance.
+
+        Options that are not given take their defaults for `process`.
+        """
         if isinstance(spec, kind) and not overrides:
             return spec
-        cls, values = (
-            self.find_spec(spec, kind),
-            spec.values() if isinstance(spec, kind) else parse(spec),
-        )
-        values.pop("name", None)
+        cls = self.find_spec(spec, kind)
+        given = spec.values() if isinstance(spec, kind) else parse(spec)
+        given.pop("name", None)
+        defaults = {
+            key: about["by_process"][process]
+            for key, about in cls.describe().items()
+            if process in about.get("by_process", ())
+        }
         try:
-            return cls.create(values | overrides, cls.name)
+            return cls.create(defaults | given | overrides, cls.name)
         except GuidekitError:
             raise
         except Exception as error:
             raise GuidekitError(f"{cls.name}: {crash(error)}") from error
+
+
+def as_registry(plugins: PluginFiles | Registry) -> Registry:
+    return plugins if isinstance(plugins, Registry) else Registry(plugins)
+
+
+def plural(word: str) -> str:
+    return word[:-1] + "ies" if word.endswith("y") else word + "s"
 
 
 def parse(spec: Any) -> dict[str, Any]:
@@ -98,14 +131,26 @@ def parse(spec: Any) -> dict[str, Any]:
         raise GuidekitError(f"expected a plugin as NAME or NAME:key=value, not {brief(spec)}")
     name, _, rest = (part.strip() for part in spec.partition(":"))
     values = {"name": name}
-    for item in filter(str.strip, rest.split(",")):
-        key, equals, value = (part.strip() for part in item.partition("="))
-        if not equals:
-            raise GuidekitError(f"{name}: expected key=value, not {brief(item)}; lists go a/b/c")
+    while rest := rest.lstrip(", \t"):
+        found = _OPTION.match(rest)
+        if not found:
+            raise GuidekitError(
+                f"{name}: expected key=value, not {brief(rest.partition(',')[0])}; "
+                'lists go a/b/c, and a value with commas goes in quotes, as in key="a, b"'
+            )
+        key = found[1].strip()
         if key in values:
             raise GuidekitError(f"{name}: {brief(key)} is given twice")
-        values[key] = value
+        values[key] = found[2] or found[3] or found[4] or ""
+        rest = rest[found.end() :]
     return values
+
+
+def _same_source(first: type[Plugin], second: type[Plugin]) -> bool:
+    """Whether one file gave both, as when an installed plugin is also named by --plugin."""
+    paths = [getattr(sys.modules.get(cls.__module__), "__file__", None) for cls in (first, second)]
+    same_file = None not in paths and len({Path(str(path)).resolve() for path in paths}) == 1
+    return same_file and first.__qualname__ == second.__qualname__
 
 
 def _registered(module: Any) -> list[type[Plugin]]:
@@ -131,7 +176,8 @@ def _import_file(path: Path) -> ModuleType:
     """Run the source itself: cached bytecode can miss an edit made within a second."""
     if not path.is_file() or path.suffix != ".py":
         raise GuidekitError("expected a Python file whose name ends in .py")
-    module = ModuleType(f"_guidekit_file_{path.stem}")
+    unique = hashlib.sha256(bytes(path.resolve())).hexdigest()[:8]
+    module = ModuleType(f"_guidekit_file_{path.stem}_{unique}")
     module.__file__, sys.modules[module.__name__] = str(path), module
     exec(compile(path.read_bytes(), path, "exec"), vars(module))
     return module
@@ -140,13 +186,14 @@ def _import_file(path: Path) -> ModuleType:
 def list_plugins(name: str | None = None, *, plugins: PluginFiles = ()) -> list[dict[str, Any]]:
     """Each plugin's name, kind, origin, description and options; or those of the one named."""
     registry = Registry(plugins)
-    classes = [registry.find(name, Plugin)] if name is not None else registry.classes.values()
+    classes = [registry.find(name, Plugin)] if name is not None else list(registry.origins)
     return [
         {
             "name": cls.name,
             "kind": word,
-            "origin": registry.origins[cls.name.casefold()],
+            "origin": registry.origins[cls],
             "description": inspect.cleandoc(cls.__doc__ or ""),
+            "processes": list(cls.processes),
             "combines": hasattr(cls, "combine"),
             "options": cls.describe(),
         }

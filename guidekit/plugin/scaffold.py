@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from string import Template
 
+from guidekit.plugin.base import Plugin
 from guidekit.plugin.registry import Registry
 from guidekit.support.errors import GuidekitError, brief
 from guidekit.support.files import PathLike, check_parent, write_text
@@ -40,6 +41,7 @@ class $cls(Guidance):
 
     name = "$name"
     hook_version = 1
+    processes = ("continuous", "masked")
 
     # Typed fields are options: --guidance $name:scale=2,limit=0.5
     scale: float = option(4.0, "1 is plain conditioning")
@@ -54,7 +56,8 @@ class $cls(Guidance):
     def combine(self, step: Step, predictions: dict[str, Prediction]) -> Prediction:
         c, u = predictions["c"], predictions["u"]
         push = (step.scale(self.scale) - 1) * (c.x0 - u.x0)
-        size = (push.norm(dim=-1, keepdim=True) / self.limit).clamp(min=1e-8)
+        # x0 holds embeddings or log-probabilities, and c.inner measures either.
+        size = (c.inner(push, push).sqrt() / self.limit).clamp(min=1e-8)
         return c.with_x0(c.x0 + push * torch.tanh(size) / size)
 
 
@@ -90,7 +93,7 @@ def new_plugin(name: str, parent: PathLike = ".") -> Path:
             f"{brief(name)} cannot name a plugin: use up to 40 small letters, digits and hyphens, "
             "with a letter first"
         )
-    if name in Registry().classes or name == "plugins":
+    if name in Registry().of_kind(Plugin) or name == "plugins":
         raise GuidekitError(f"the name {name} is taken; choose another")
     folder = Path(parent, name)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):

@@ -12,15 +12,12 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, ScalarFormatter
 
-from guidekit.evaluation.cells import Cell
+from guidekit.evaluation.cells import PLAIN, REAL, UNCONDITIONAL, Cell
 from guidekit.evaluation.measure import estimate
-from guidekit.evaluation.results import PLAIN, REAL, UNCONDITIONAL
-from guidekit.report.tables import TITLES
 from guidekit.support.terminal import printable
 
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a3d9a")
 _BASELINES = {UNCONDITIONAL: ("#888888", "X"), PLAIN: ("#000000", "*"), REAL: ("#8c564b", "P")}
-_LOSSES = ("mse", "cross_entropy")
 _MOST_LABELS = 6
 _RC: dict[Any, Any] = {
     "font.size": 9,
@@ -46,7 +43,12 @@ class Picture:
 class _Drawings:
     """Draws each figure of `_FIGURES`, with one colour and marker for each method."""
 
-    def __init__(self, cells: list[Cell]) -> None:
+    def __init__(self, cells: list[Cell], about: dict[str, Any]) -> None:
+        self.titles = {name: printable(shown["title"]) for name, shown in about.items()}
+        self.losses, self.fluency, self.variety = (
+            [name for name, shown in about.items() if shown["role"] == role]
+            for role in ("loss", "fluency", "variety")
+        )
         self.cells, self.generated = cells, [cell for cell in cells if cell.file]
         self.curves: dict[str, list[Cell]] = {}
         for cell in sorted(cells, key=lambda cell: cell.scale or 0):
@@ -56,6 +58,15 @@ class _Drawings:
         looks = ((colour, marker) for marker, colour in cycle(product("os^D", _COLOURS)))
         self.looks = dict(zip(methods, looks, strict=False)) | _BASELINES
 
+    def can_draw(self, name: str) -> bool:
+        needs = {
+            "control_fluency": self.losses and self.fluency and self.variety,
+            "loss_by_scale": self.losses,
+            "loss_boxes": self.losses,
+            "drift": any(cell.drift for cell in self.cells),
+        }
+        return bool(needs.get(name, True))
+
     def _line(self, method: str) -> dict[str, Any]:
         colour, marker = self.looks[method]
         size = 9 if method in _BASELINES else 5
@@ -64,14 +75,14 @@ class _Drawings:
     def control_fluency(self, figure: Figure) -> None:
         figure.set_size_inches(10, 4.4)
         for axes, other in zip(
-            figure.subplots(1, 2, sharey=True), ("perplexity", "distinct_2"), strict=True
+            figure.subplots(1, 2, sharey=True), (self.fluency[0], self.variety[0]), strict=True
         ):
             for method, cells in self.curves.items():
                 x, x_error = _values(cells, other)
                 if method == REAL:
                     axes.axvline(x[0], color=self.looks[REAL][0], linestyle=":", label=REAL)
                     continue
-                y, y_error = _values(cells, "mse")
+                y, y_error = _values(cells, self.losses[0])
                 axes.errorbar(x, y, y_error, x_error, elinewidth=0.5, **self._line(method))
                 for cell, place in zip(cells, zip(x, y, strict=True), strict=True):
                     if len(cells) > 1:
@@ -82,14 +93,16 @@ class _Drawings:
                             textcoords="offset points",
                             color=self.looks[method][0],
                         )
-            axes.set(xlabel=TITLES[other], yscale="log")
+            axes.set(xlabel=self.titles[other], yscale="log")
             _plain_ticks(axes.yaxis)
-        figure.axes[0].set(ylabel="MSE to the target")
+        figure.axes[0].set(ylabel=self.titles[self.losses[0]])
         _legend(figure)
 
     def loss_by_scale(self, figure: Figure) -> None:
         figure.set_size_inches(10, 3.8)
-        for axes, loss in zip(figure.subplots(1, 2), _LOSSES, strict=True):
+        for axes, loss in zip(
+            figure.subplots(1, len(self.losses), squeeze=False)[0], self.losses, strict=True
+        ):
             for method, cells in self.curves.items():
                 if method == REAL:
                     continue
@@ -105,12 +118,16 @@ class _Drawings:
                     axes.errorbar(
                         [c.scale for c in cells], values, errors, capsize=2, **self._line(method)
                     )
-            axes.set(xlabel="Scale", ylabel=TITLES[loss], ylim=(0, None))
+            axes.set(xlabel="Scale", ylabel=self.titles[loss], ylim=(0, None))
         _legend(figure)
 
     def loss_boxes(self, figure: Figure) -> None:
         figure.set_size_inches(10, 0.9 + 0.36 * len(self.generated))
-        for axes, loss in zip(figure.subplots(1, 2, sharey=True), _LOSSES, strict=True):
+        for axes, loss in zip(
+            figure.subplots(1, len(self.losses), sharey=True, squeeze=False)[0],
+            self.losses,
+            strict=True,
+        ):
             boxes = axes.boxplot(
                 [cell.measures[loss].totals for cell in self.generated],
                 orientation="horizontal",
@@ -121,7 +138,7 @@ class _Drawings:
             )
             for box, cell in zip(boxes["boxes"], self.generated, strict=True):
                 box.set(facecolor=(self.looks[cell.method][0], 0.4))
-            axes.set(xlabel=TITLES[loss])
+            axes.set(xlabel=self.titles[loss])
         self._name_rows(figure.axes[0], 1)
 
     def histograms(self, figure: Figure) -> None:
@@ -133,15 +150,14 @@ class _Drawings:
         bins = np.linspace(0, 1, 21)
         for row, cell in zip(grid, self.generated, strict=True):
             for place, axes in enumerate(row):
-                targets, scores = (
-                    np.histogram(x[:, place], bins)[0]
-                    for x in (cell.judged.targets, cell.judged.scores)
-                )
-                axes.stairs(targets, bins, fill=True, color="#cccccc", label="targets")
+                if cell.judged.has_targets:
+                    targets, _ = np.histogram(cell.judged.targets[:, place], bins)
+                    axes.stairs(targets, bins, fill=True, color="#cccccc", label="targets")
+                scores, _ = np.histogram(cell.judged.scores[:, place], bins)
                 axes.stairs(scores, bins, color=_COLOURS[0], linewidth=1.3, label="outputs")
             row[0].set_ylabel(_wrapped(cell.name), rotation=0, ha="right", va="center")
         for top, bottom, label in zip(grid[0], grid[-1], labels, strict=True):
-            top.set_title(label)
+            top.set_title(printable(label))
             bottom.set_xlabel("Probability")
         figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside upper right", ncols=2)
 
@@ -172,7 +188,9 @@ class _Drawings:
         )
         for kind, shade in zip(kinds, cycle(("#555555", "#aaaaaa", "#dddddd"))):
             passes = [cell.cost.get(kind, 0) for cell in self.generated]
-            left.barh(rows, passes, left=ends, color=shade, label=kind.removesuffix("_passes"))
+            left.barh(
+                rows, passes, left=ends, color=shade, label=printable(kind.removesuffix("_passes"))
+            )
             ends = ends + passes
         colours = [self.looks[cell.method][0] for cell in self.generated]
         right.barh(rows, [cell.cost["seconds"] for cell in self.generated], color=colours)
@@ -187,40 +205,33 @@ class _Drawings:
         axes.invert_yaxis()
 
 
-# name: the measures that it needs, its title, and its caption
+# name: its title, and its caption
 _FIGURES = {
     "control_fluency": (
-        ("mse", "perplexity", "distinct_2"),
         "Control against fluency",
         "One curve for each method, marked with its scales. Lower is better control. Read the "
-        "two sides together: a text that repeats itself has a low perplexity, and a low "
-        "distinct-2 too.",
+        "two sides together: a text that repeats itself seems fluent, and has little variety.",
     ),
     "loss_by_scale": (
-        _LOSSES,
         "Mean loss against scale",
         "Lower is better. Dashed lines are methods with no scale. A scale means another thing "
         "in each method.",
     ),
     "loss_boxes": (
-        _LOSSES,
         "Losses of single texts",
         "Boxes hold the middle half of the texts, with a line at the median.",
     ),
     "histograms": (
-        (),
-        "Targets beside outputs",
+        "Judged labels",
         f"How many texts have each probability of a label, for up to {_MOST_LABELS} labels. With "
-        "perfect control the outline would match the grey shape.",
+        "perfect control the outline would match the grey shape of the targets.",
     ),
     "drift": (
-        (),
         "Drift by step",
         "Mean distance to the nearest token's embedding, for each method at its highest scale. "
         "On the right, 0 is real text noised as much.",
     ),
     "cost": (
-        (),
         "Cost",
         "A pass is one call of a network for one text. Seconds depend on the machine, and on "
         "what else it was doing.",
@@ -228,13 +239,13 @@ _FIGURES = {
 }
 
 
-def draw_figures(cells: list[Cell]) -> list[Picture]:
-    """Each figure whose measures were taken."""
-    drawings = _Drawings(cells)
+def draw_figures(cells: list[Cell], about: dict[str, Any]) -> list[Picture]:
+    """Each figure whose measures were taken. `about` gives their titles and roles."""
+    drawings = _Drawings(cells, about)
     return [
         Picture(name, title, caption, _svg(getattr(drawings, name)))
-        for name, (needs, title, caption) in _FIGURES.items()
-        if set(needs) <= cells[0].measures.keys()
+        for name, (title, caption) in _FIGURES.items()
+        if drawings.can_draw(name)
     ]
 
 

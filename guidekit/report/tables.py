@@ -1,110 +1,105 @@
 """Results as tables of text, for the terminal and the report."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from guidekit.evaluation.results import PLAIN
+from guidekit.evaluation.cells import PLAIN
 from guidekit.support.terminal import printable
 
-Rows = list[list[str]]
-TITLES = {
-    "mse": "MSE",
-    "cross_entropy": "Cross-entropy",
-    "accuracy": "Top label",
-    "perplexity": "Perplexity",
-    "perplexity_words": "Perplexity, words only",
-    "distinct_2": "Distinct-2",
-    "repeated": "Repeated words",
-    "doubled": "Doubled word",
-    "words": "Words",
-    "drift_x0": "Drift of x0",
-    "drift_state": "Drift of the state",
-}
-HEADLINE = ("mse", "accuracy", "perplexity", "distinct_2", "repeated", "words")
+
+class Entry(NamedTuple):
+    """One cell of a table. `below` is a second line, such as an interval."""
+
+    main: str
+    below: str = ""
 
 
-def number(value: float | None, like: float | None = None, sign: str = "") -> str:
-    """Three figures or so. The ends of an interval take the decimals of its value, `like`."""
-    if value is None:
-        return "n/a"
-    size = abs(value if like is None else like)
-    return f"{value:{sign},.{0 if size >= 100 else 1 if size >= 5 else 3 if size >= 0.1 else 4}f}"
+Rows = list[list[Entry]]
 
 
-def with_interval(found: dict[str, Any] | None, sign: str = "") -> str:
-    if found is None or found["value"] is None:
-        return "" if found is None else "n/a"
+def number(value: float, like: float, sign: str = "") -> str:
+    """Three figures or so. A value and the ends of its interval take the decimals of `like`."""
+    decimals = 0 if like >= 100 else 1 if like >= 5 else 3 if like >= 0.1 else 4
+    return f"{value:{sign},.{decimals}f}"
+
+
+def with_interval(found: dict[str, Any] | None, sign: str = "") -> Entry:
+    if found is None:
+        return Entry("")
+    if found["value"] is None:
+        return Entry("n/a")
     like = max(abs(found["low"]), abs(found["high"]))
     value, low, high = (number(found[part], like, sign) for part in ("value", "low", "high"))
-    return f"{value}\n{low} to {high}"
-
-
-def measure_names(results: dict[str, Any]) -> list[str]:
-    return list(dict.fromkeys(name for cell in results["cells"] for name in cell["measures"]))
+    return Entry(value, f"{low} to {high}")
 
 
 def headline_names(results: dict[str, Any]) -> list[str]:
-    """The main built-in measures, and all of other people's."""
-    return [name for name in measure_names(results) if name in HEADLINE or name not in TITLES]
+    return [name for name, about in results["about"].items() if about["headline"]]
 
 
 def cell_rows(results: dict[str, Any], names: list[str]) -> Rows:
-    rows = [["Method @ scale", *(TITLES.get(name, name) for name in names)]]
+    rows = [_header("Method @ scale", results, names)]
     for cell in results["cells"]:
-        rows.append([cell["name"], *(with_interval(cell["measures"].get(n)) for n in names)])
+        rows.append([Entry(cell["name"]), *(with_interval(cell["measures"].get(n)) for n in names)])
     return rows
 
 
 def difference_rows(results: dict[str, Any], names: list[str]) -> Rows:
     """Each method against plain conditioning, and against the first method at the same scale."""
-    cells = {cell["name"]: cell for cell in results["cells"]}
-    first = [cell for cell in cells.values() if cell["method"] == results["cells"][2]["method"]]
-    rows = [["Difference", *(TITLES.get(name, name) for name in names)]]
-    against_plain = [d for d in results["differences"] if d["b"] == PLAIN]
-    against_first = [
-        d
-        for d in results["differences"]
-        if cells[d["b"]] in first
-        and (len(first) == 1 or cells[d["a"]]["scale"] == cells[d["b"]]["scale"])
-    ]
-    for found in against_plain + against_first:
-        cells_of_row = (with_interval(found["measures"].get(name), "+") for name in names)
-        rows.append([f"{found['a']}\nminus {found['b']}", *cells_of_row])
+    scales = {cell["name"]: cell["scale"] for cell in results["cells"]}
+    first_method = results["cells"][2]["method"]  # after the two baselines
+    first = [cell["name"] for cell in results["cells"] if cell["method"] == first_method]
+
+    def is_against_first(found: dict[str, Any]) -> bool:
+        return found["b"] in first and (len(first) == 1 or scales[found["a"]] == scales[found["b"]])
+
+    shown = [found for found in results["differences"] if found["b"] == PLAIN]
+    shown += filter(is_against_first, results["differences"])
+    rows = [_header("Difference", results, names)]
+    for found in shown:
+        entries = (with_interval(found["measures"].get(name), "+") for name in names)
+        rows.append([Entry(found["a"], f"minus {found['b']}"), *entries])
     return rows
 
 
+def _header(corner: str, results: dict[str, Any], names: list[str]) -> list[Entry]:
+    return [Entry(corner), *(Entry(results["about"][name]["title"]) for name in names)]
+
+
 def print_comparison(results: dict[str, Any]) -> None:
-    names, about = headline_names(results), results["settings"]
+    names, settings = headline_names(results), results["settings"]
     _print(cell_rows(results, names))
-    _print(difference_rows(results, [n for n in names if n in ("mse", "accuracy", "perplexity")]))
-    _say(f"{about['n']} texts a row, scored by the judge {about['judge']}, with 95% intervals.")
+    _print(difference_rows(results, names))
+    _say(
+        f"{settings['n']} texts a row, scored by the judge {settings['judge']}, with 95% intervals."
+    )
     _say(f"Report: {results['report']}")
 
 
 def print_evaluation(result: dict[str, Any]) -> None:
-    rows = [["Measure", "Value", "95% interval"]]
+    rows = [[Entry("Measure"), Entry("Value"), Entry("95% interval")]]
     for name, (low, high) in result["intervals"].items():
-        value, _, interval = with_interval(
-            {"value": result[name], "low": low, "high": high}
-        ).partition("\n")
-        rows.append([TITLES.get(name, name), value, interval])
+        value, interval = with_interval({"value": result[name], "low": low, "high": high})
+        rows.append([Entry(result["titles"][name]), Entry(value), Entry(interval)])
     _print(rows)
     _say(f"{result['n']} texts, {result['empty']} of them empty. Judge: {result['judge']}.")
 
 
 def _print(rows: Rows) -> None:
-    def cell(text: str, interval: bool) -> Text:
-        first, *rest = (printable(line) for line in text.split("\n"))
-        return Text.assemble(first, *(("\n" + line, "dim" if interval else "") for line in rest))
+    def styled(entry: Entry, column: int) -> Text:
+        text = Text(printable(entry.main))
+        if entry.below:
+            text.append("\n" + printable(entry.below), "dim" if column else "")
+        return text
 
     table = Table(box=None, pad_edge=False)
-    for place, title in enumerate(rows[0]):
-        table.add_column(cell(title, False), justify="right" if place else "left", overflow="fold")
+    for column, title in enumerate(rows[0]):
+        table.add_column(styled(title, 0), justify="right" if column else "left", overflow="fold")
     for row in rows[1:]:
-        table.add_row(*(cell(text, place > 0) for place, text in enumerate(row)))
+        table.add_row(*(styled(entry, column) for column, entry in enumerate(row)))
     console = Console()
     console.width = console.width if console.is_terminal else 200
     console.print(table, "")

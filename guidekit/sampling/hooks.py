@@ -9,11 +9,13 @@ import pluggy
 from torch import Tensor
 
 from guidekit.diffusion.continuous.update import Move
+from guidekit.diffusion.masked.process import Unmasking
 from guidekit.diffusion.prediction import Prediction
 
 if TYPE_CHECKING:
+    from guidekit.sampling.branch import Branch
     from guidekit.sampling.run import Run
-    from guidekit.sampling.step import Branch, Step
+    from guidekit.sampling.step import Step
 
 hookspec = pluggy.HookspecMarker("guidekit")
 
@@ -30,7 +32,7 @@ def weight(step: "Step") -> float | None:
 
 @hookspec
 def branches(step: "Step") -> "dict[str, Branch] | None":
-    """Ask for predictions by name. All are made at the same state."""
+    """Ask for predictions by name. All are made at this step's level."""
 
 
 @hookspec
@@ -46,15 +48,17 @@ def edit_prediction(
 
 
 @hookspec
-def edit_state(step: "Step", state: Tensor, move: Move) -> Tensor | None:
-    """Another next state, or None to leave it. `move` has its mean and deviation."""
+def edit_state(step: "Step", state: Tensor, move: Move | Unmasking) -> Tensor | None:
+    """Another next state, or None to leave it. `move` says how the process came to it."""
 
 
 @hookspec
-def select(step: "Step", prediction: Prediction) -> Tensor | None:
+def select(step: "Step", prediction: Prediction, state: Tensor) -> Tensor | None:
     """For each text, the (texts, slots) slots whose rows go on. Slot 0 is the text at the end."""
 
 
 @hookspec
-def observe(step: "Step", prediction: Prediction, state: Tensor) -> None:
-    """Read only."""
+def observe(
+    step: "Step", prediction: Prediction, state: Tensor, predictions: dict[str, Prediction]
+) -> None:
+    """Read only. `predictions` holds every branch that the step made."""

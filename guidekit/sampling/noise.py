@@ -13,7 +13,7 @@ from torch import Tensor
 
 _GOLDEN = 0x9E3779B97F4A7C15 - 2**64
 _ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64), (31, 1))
-_BITS = 23
+_BITS, _DOUBLE_BITS = 23, 52
 
 
 def key(*parts: object) -> int:
@@ -36,6 +36,18 @@ def uniform(keys: Tensor, stream: int, shape: Sequence[int]) -> Tensor:
 
 def normal(keys: Tensor, stream: int, shape: Sequence[int]) -> Tensor:
     return torch.erfinv(2 * uniform(keys, stream, shape) - 1) * math.sqrt(2)
+
+
+def gumbel(keys: Tensor, stream: int, places: Tensor, shape: Sequence[int]) -> Tensor:
+    """(rows, places, *shape) draws for these positions in the text.
+
+    They are in float64, since float32 cuts off the tail and lowers the temperature (2409.02908).
+    """
+    size = math.prod(shape)
+    counters = (places[..., None] * size + torch.arange(1, size + 1, device=keys.device)) * _GOLDEN
+    bits = mixed(mixed(keys.reshape(-1, 1, 1) ^ stream) + counters) & (2**_DOUBLE_BITS - 1)
+    even = (bits.double() + 0.5) / 2**_DOUBLE_BITS
+    return -(-even.log()).log().unflatten(-1, tuple(shape))
 
 
 def mixed(x: Tensor) -> Tensor:

@@ -1,17 +1,20 @@
 """One run of the sampler: a model, settings, and the plugins that were chosen."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
+from torch import Tensor
 
-from guidekit.diffusion.continuous.update import UpdateRule, ddim
-from guidekit.models.folder import load_model
+from guidekit.diffusion.continuous.update import UpdateRule
+from guidekit.models.loading import load_model
 from guidekit.models.model import Model
-from guidekit.models.transformer import compile_blocks
-from guidekit.plugin.base import Plugin
+from guidekit.plugin.base import Order, Plugin
+from guidekit.plugin.registry import Registry
 from guidekit.sampling.dispatch import calls_by_hook
-from guidekit.sampling.settings import TEMPERATURES, Settings
-from guidekit.support.devices import uses_bf16
+from guidekit.sampling.ordering import CheckedOrder
+from guidekit.sampling.settings import Settings
+from guidekit.support.devices import should_compile, uses_bf16
 from guidekit.support.errors import GuidekitError, listing
 from guidekit.support.files import PathLike
 
@@ -19,47 +22,89 @@ Layout = Callable[[np.random.Generator], list[int]]
 
 
 class Run:
-    """What the `start` hook sees: `model`, `settings`, and the requests below."""
+    """What the `start` hook sees. `settings` have the model's defaults filled in.
+
+    `levels` are those of the longest text, since a masked model's steps follow a text's length.
+    """
+
+    order: CheckedOrder
 
     def __init__(
-        self, model: Model, settings: Settings, plugins: Sequence[Plugin], update: UpdateRule = ddim
+        self,
+        model: Model,
+        settings: Settings,
+        plugins: Sequence[Plugin],
+        *,
+        order: Order | None = None,
+        update: UpdateRule | None = None,
+        has_context: bool = False,
+        registry: Registry | None = None,
+        trust_remote_code: bool = False,
     ) -> None:
-        self.model, self.settings, self.plugins, self.update = model, settings, plugins, update
-        self.unit = settings.unit or model.unit
-        if self.unit not in model.statistics:
-            units = listing(model.statistics)
-            raise GuidekitError(f"the model was trained on no {self.unit}; its units: {units}")
+        self.model, self.plugins, self.update = model, plugins, update
+        self.process = model.process.name
+        self.has_context = has_context
+        self._registry, self._trust_remote_code = registry, trust_remote_code
+        self.all_plugins = [*plugins, *filter(None, [order])]
+        for plugin in self.all_plugins:
+            check_process(plugin, model)
+        if order is not None:
+            self.order = CheckedOrder(order)
+
+        self.unit = checked_unit(model, settings.unit)
+        self.settings = _with_defaults(settings, model, self.unit)
+        assert self.settings.temperature is not None
+        self.temperature = self.settings.temperature
         if (settings.length or 0) > model.max_length:
-            raise GuidekitError(f"length is over the model's limit of {model.max_length} tokens")
-        self.temperature = settings.temperature or TEMPERATURES[self.unit]
-        self.levels = model.levels(settings.steps)
+            raise GuidekitError(f"length is over the model's limit of {model.max_length:,} tokens")
+        self.levels = model.process.levels(self.settings, settings.length or self._longest())
         self.bf16 = uses_bf16(model.device, settings.precision)
-        if settings.compile:
-            compile_blocks(model.network)
-        self.slots, self.withholding = 1, False
+        if should_compile(model.device, settings.compile):
+            model.compile()
+
+        self.slots = 1
+        self.predicts_everywhere = False
         self.layout: Layout | None = None
+        self.allowed: Tensor | None = None
+        self.withholding = False
+        self._steered_by: list[Mapping[str, float] | None] = []
         self.calls = calls_by_hook(plugins)
         for start in self.calls["start"]:
             start(run=self)
+
+    # What a plugin may ask for in `start`.
 
     def ask_for_rows(self, slots: int) -> None:
         """Sample at least this many rows for each text, for `select` to choose among."""
         self.slots = max(self.slots, slots)
 
+    def predict_everywhere(self) -> None:
+        """On a masked model, give x0 an entry for every place, not only those that may open."""
+        self.predicts_everywhere = True
+
     def withhold_label(self) -> None:
         """Unless a plugin of this run combines, never give the denoiser the label."""
         self.withholding = True
 
-    def give_tokens(self, layout: Layout) -> None:
-        """`layout(rng)` lists a text's tokens, with a negative number for each that is free."""
+    def steer_by(self, target: Mapping[str, float] | None) -> None:
+        """Say that the plugin steers toward a target of its own, or with None, the text's."""
+        self._steered_by.append(target)
+
+    def give_tokens(self, layout: Layout, allowed: Tensor | None = None) -> None:
+        """`layout(rng)` lists a text's tokens, with a negative number for each that is free.
+
+        Row k of the (kinds, vocabulary) mask `allowed` lists what a place marked −1 − k may hold.
+        """
         if self.layout:
             raise GuidekitError("another plugin gives tokens already")
-        self.layout = layout
+        self.layout, self.allowed = layout, allowed
 
     def draw_length(self, rng: np.random.Generator, least: int = 1) -> int:
         """The length that was asked for, or that of a real text of at least `least` tokens."""
         if self.settings.length:
             return self.settings.length
+        if self.unit is None:
+            return min(max(least, self.model.default_length), self.model.max_length)
         counts = np.array(self.model.statistics[self.unit].lengths[least:])
         if not counts.any():
             return min(least, self.model.max_length)
@@ -67,10 +112,73 @@ class Run:
 
     def load_partner(self, name: PathLike) -> Model:
         """Another model that can read this one's state."""
-        partner = load_model(name, device=str(self.model.device))
-        if partner.fingerprint != self.model.fingerprint:
+        partner = load_model(
+            name,
+            device=str(self.model.device),
+            precision=self.settings.precision,
+            trust_remote_code=self._trust_remote_code,
+            plugins=self._registry or (),
+        )
+        if partner.process.name != self.process:
             raise GuidekitError(
-                f"{name} has other embeddings than {self.model.name}; "
-                "train it with --init and --freeze-embeddings"
+                f"{name} is a {partner.process.name} model, not a {self.process} one"
             )
+        self.model.check_partner(partner)
         return partner
+
+    # What the loop reads of those requests.
+
+    @property
+    def withholds_label(self) -> bool:
+        return self.withholding and not self.calls["combine"]
+
+    @property
+    def own_target(self) -> dict[str, float] | None:
+        """The plugins' own targets, evenly mixed, if nothing steers by the text's."""
+        label_is_used = self.model.labels and not self.withholds_label
+        if label_is_used or not self._steered_by or None in self._steered_by:
+            return None
+        mixed: dict[str, float] = {}
+        for target in filter(None, self._steered_by):
+            for label, weight in target.items():
+                mixed[label] = mixed.get(label, 0) + weight / len(self._steered_by)
+        return mixed
+
+    def allowed_tokens(self, known: Tensor) -> Tensor | None:
+        """For entries of `step.known`, a (..., vocabulary) mask of what each place may hold."""
+        return None if self.allowed is None else self.allowed[(-1 - known).clamp(min=0)]
+
+    def _longest(self) -> int:
+        if self.unit is None:
+            return self.model.default_length
+        return len(self.model.statistics[self.unit].lengths) - 1
+
+
+def check_process(plugin: Plugin, model: Model) -> None:
+    process = model.process.name
+    if not plugin.processes or process in plugin.processes:
+        return
+    message = (
+        f"{plugin.name} is for the {' or '.join(plugin.processes)} process, "
+        f"and {model.name} is a {process} model"
+    )
+    declared_by = next(cls for cls in type(plugin).__mro__ if "processes" in vars(cls))
+    if declared_by.__module__ == Plugin.__module__:
+        both = (*plugin.processes, process)
+        message += f"; if it works on both, add processes = {both} to its class".replace("'", '"')
+    raise GuidekitError(message)
+
+
+def checked_unit(model: Model, unit: str | None) -> str | None:
+    if unit is not None and not model.statistics:
+        raise GuidekitError(f"{model.name} knows no lengths of a {unit}; give --length, not --unit")
+    if unit is not None and unit not in model.statistics:
+        units = listing(model.statistics)
+        raise GuidekitError(f"the model was trained on no {unit}; its units: {units}")
+    return unit or model.unit
+
+
+def _with_defaults(settings: Settings, model: Model, unit: str | None) -> Settings:
+    defaults = model.defaults(unit)
+    unset = [name for name, value in settings.values().items() if value is None]
+    return replace(settings, **{name: defaults[name] for name in unset if name in defaults})

@@ -6,48 +6,63 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
+from guidekit.sampling.batch import Batch
 from guidekit.sampling.loop import denoise
 from guidekit.sampling.plan import Plan
 from guidekit.sampling.run import Run
-from guidekit.sampling.step import Step
 
+_ROWS = {"cpu": 64, "cuda": 1024}
 _WINDOW = 32  # batches' worth of plans that are held, to find texts of equal length
 
 
 @dataclass(frozen=True)
 class Sample:
-    """A generated text. `passes` is its cost by network, and `settings` is what made it."""
+    """A generated text. `passes` is its cost by network, and `settings` is what made it.
+
+    `target` is None if nothing steered it toward labels, and `context` if it had none.
+    """
 
     text: str
-    target: dict[str, float]
+    target: dict[str, float] | None
     seed: int
     index: int
     passes: dict[str, int] = field(repr=False)
     settings: Mapping[str, Any] = field(repr=False)
+    context: str | None = None
 
     def record(self) -> dict[str, Any]:
         """The sample as a row of JSON Lines."""
-        return dict(vars(self))
+        row = dict(vars(self))
+        if self.context is None:
+            del row["context"]
+        return row
 
 
 def stream(run: Run, plans: Iterator[Plan], settings: Mapping[str, Any]) -> Iterator[Sample]:
-    rows = 64 if run.model.device.type == "cpu" else 1024
-    size = run.settings.batch_size or max(1, rows // run.slots)
+    size = run.settings.batch_size or max(1, _ROWS[run.model.device.type] // run.slots)
     while window := list(islice(plans, _WINDOW * size)):
-        waiting: dict[int, list[Plan]] = defaultdict(list)
+        waiting: dict[tuple[int, int], list[Plan]] = defaultdict(list)
         for plan in window:
-            waiting[len(plan.tokens)].append(plan)
+            waiting[_shape(plan)].append(plan)
         done: dict[int, Sample] = {}
         for plan in window:
             if plan.index not in done:
-                alike = waiting[len(plan.tokens)]
-                batch, alike[:] = alike[:size], alike[size:]
+                alike = waiting[_shape(plan)]
+                fitting = run.model.process.most_texts(run, *_shape(plan)) or size
+                batch = alike[: min(size, fitting)]
+                del alike[: len(batch)]
                 done |= {sample.index: sample for sample in _sampled(run, batch, settings)}
             yield done.pop(plan.index)
 
 
+def _shape(plan: Plan) -> tuple[int, int]:
+    return len(plan.tokens), plan.free_count
+
+
 def _sampled(run: Run, plans: list[Plan], settings: Mapping[str, Any]) -> Iterator[Sample]:
-    step = Step(run, plans)
-    for plan, text in zip(plans, run.model.decode(denoise(step)), strict=True):
-        target = dict(zip(run.model.labels, plan.target, strict=True))
-        yield Sample(text, target, run.settings.seed, plan.index, dict(step.passes), settings)
+    batch = Batch(run, plans)
+    texts = run.model.decode(denoise(batch))
+    for number, (plan, text) in enumerate(zip(plans, texts, strict=True)):
+        target = run.own_target or dict(zip(run.model.labels, plan.target, strict=True)) or None
+        seed, cost = run.settings.seed, batch.cost(number)
+        yield Sample(text, target, seed, plan.index, cost, settings, plan.context or None)

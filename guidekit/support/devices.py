@@ -46,5 +46,28 @@ def uses_bf16(device: torch.device, precision: str, *, training: bool = False) -
     return precision == "bf16"
 
 
+def should_compile(device: torch.device, asked: bool | None) -> bool:
+    """Unless asked, a GPU compiles if it can. To ask for what cannot be done is an error."""
+    wanted = device.type == "cuda" if asked is None else asked
+    missing = _missing_compiler(device) if wanted else None
+    if asked and missing:
+        raise GuidekitError(f"compiling needs {missing}, and none is installed; turn compile off")
+    return wanted and not missing
+
+
+def _missing_compiler(device: torch.device) -> str | None:
+    if device.type == "cuda":
+        from torch.utils._triton import has_triton
+
+        return None if has_triton() else "Triton"
+    from torch._inductor.cpp_builder import get_cpp_compiler
+
+    try:
+        get_cpp_compiler()
+    except RuntimeError:
+        return "a C++ compiler"
+    return None
+
+
 def autocast(device: torch.device, bf16: bool) -> AbstractContextManager[object]:
     return torch.autocast(device.type, torch.bfloat16, enabled=bf16)

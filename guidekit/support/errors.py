@@ -10,6 +10,10 @@ class GuidekitError(Exception):
     """A fault in the input, with a one-line message that names the cause."""
 
 
+class NonFiniteError(GuidekitError):
+    """A network or a plugin gave NaN or infinity."""
+
+
 def listing(names: Iterable[object], most: int = 40) -> str:
     """Names for a message, cut short when there are very many."""
     words = [str(name) for name in names]
@@ -33,14 +37,18 @@ def crash(error: BaseException) -> str:
     """What went wrong in a plugin's code, and at which of its lines."""
     if isinstance(error, GuidekitError):
         return str(error)
-    frames = traceback.extract_tb(error.__traceback__)
-    ours = (f"{Path(__file__).parents[1]}{os.sep}", "<")
-    theirs = [
-        f for f in frames if not f.filename.startswith(ours) and "importlib" not in f.filename
+    own_files = (f"{Path(__file__).parents[1]}{os.sep}", "<")
+    outside = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not frame.filename.startswith(own_files) and "importlib" not in frame.filename
     ]
-    same_file = [frame for frame in theirs if frame.filename == theirs[0].filename]
-    place = f" ({Path(same_file[-1].filename).name}, line {same_file[-1].lineno})" if theirs else ""
-    return f"{type(error).__name__}: {reason(error)}{place}"
+    message = f"{type(error).__name__}: {reason(error)}"
+    if not outside:
+        return message
+    plugin_file = outside[0].filename
+    line = [frame.lineno for frame in outside if frame.filename == plugin_file][-1]
+    return f"{message} ({Path(plugin_file).name}, line {line})"
 
 
 def out_of_memory(error: BaseException) -> bool:

@@ -44,8 +44,24 @@ def write_text(path: Path, text: str) -> None:
 def write_lines(path: Path, lines: Iterable[str]) -> None:
     """Stream lines into a file, gzipped if its name ends in .gz."""
     opener = gzip.open if path.suffix.lower() == ".gz" else open
-    with replacing(path) as scratch, opener(scratch, "wt", encoding="utf-8") as file:
+    with (
+        _only_writer(path),
+        replacing(path) as scratch,
+        opener(scratch, "wt", encoding="utf-8") as file,
+    ):
         file.writelines(lines)
+
+
+@contextmanager
+def _only_writer(path: Path) -> Iterator[None]:
+    """Lock a file that takes long to write, and leave no lock file behind."""
+    lock = path.resolve().with_name(f".{path.resolve().name}.lock")
+    with locked(lock, path):
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # on Windows it is open, and its release removes it
+                lock.unlink()
 
 
 def json_line(record: Mapping[str, Any]) -> str:

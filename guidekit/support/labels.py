@@ -70,3 +70,7 @@ def target_vector(target: Any, labels: Sequence[str], where: str) -> list[float]
     """As `parse_target`, with a bare name standing for that label alone."""
     parsed = parse_target(target, labels, where)
     return as_vector({parsed: 1}, labels, where) if isinstance(parsed, str) else parsed
+
+
+def label_key(name: str) -> str:
+    return unicodedata.normalize("NFC", name).strip().casefold()

@@ -1,4 +1,4 @@
-"""Train a classifier on a model's noised embeddings."""
+"""Train a classifier on a model's corrupted texts."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,24 +12,26 @@ from guidekit.data.batching import Batches
 from guidekit.data.corpus import Corpus
 from guidekit.data.preparing import CorpusOptions
 from guidekit.data.reading import Sources
-from guidekit.diffusion.continuous.noise import noised
-from guidekit.models.classifier import Classifier, save_classifier
-from guidekit.models.denoiser import Shape
-from guidekit.models.folder import load_model
+from guidekit.diffusion.randomness import Randomness
+from guidekit.models.classifier import Classifier
+from guidekit.models.classifier_loading import CLASSIFIERS
+from guidekit.models.loading import load_model
 from guidekit.models.model import Model
+from guidekit.plugin.registry import PluginFiles, Spec
 from guidekit.support.files import PathLike
 from guidekit.training import presets
 from guidekit.training.card import card
 from guidekit.training.config import RunLimits, TrainConfig
 from guidekit.training.loop import Trainer, TrainResult
-from guidekit.training.task import Randomness, Task
+from guidekit.training.task import Task
 from guidekit.training.workspace import open_workspace
 
 _PROGRESS = (0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.8, 1.0)
 _DEFAULTS: presets.Sections = {
-    "model": {"width": 96, "layers": 2, "heads": 2, "mlp": 2},
     "training": {"batch_tokens": 2048, "learning_rate": 5e-3, "decay": 0.5, "ema": 0.99},
 }
+_SHAPES = {"continuous": {"width": 96, "layers": 2, "heads": 2, "mlp": 2}}
+_MOST_TOKENS = 1024
 _EPOCHS, _LEAST_STEPS, _MOST_STEPS = 2, 300, 3000
 
 
@@ -37,18 +39,19 @@ class ClassifierTask(Task):
     kind = "classifier"
     network: Classifier
 
-    def __init__(self, model: Model, shape: Shape, corpus: Corpus, recipe: dict[str, Any]) -> None:
+    def __init__(
+        self, model: Model, network: Classifier, corpus: Corpus, recipe: dict[str, Any]
+    ) -> None:
         super().__init__()
-        self.corpus, self.recipe, self.ratio = corpus, recipe, model.network.ratio
-        self.network = Classifier(shape, model, corpus.labels)
+        self.process, self.network = model.process, network
+        self.corpus, self.recipe = corpus, recipe
 
     def forward(self, tokens: Tensor, labels: Tensor, random: Randomness) -> Tensor:
         logits = self._logits(tokens, random.spread(len(tokens)), random)
         return cross_entropy(logits.float(), labels, reduction="none")
 
     def _logits(self, tokens: Tensor, progress: Tensor, random: Randomness) -> Tensor:
-        x0, ratio = self.network.embeddings[tokens], self.ratio(progress)
-        return self.network(noised(x0, ratio, random.normal(*x0.shape)), ratio)
+        return self.network(self.process.corrupt(tokens, progress, random), progress)
 
     @torch.no_grad()
     def report(self, held_out: Batches) -> dict[str, float]:
@@ -65,14 +68,17 @@ class ClassifierTask(Task):
 
     def export(self, folder: Path, summary: dict[str, Any]) -> None:
         usage = "guidekit sample --model MODEL --guidance classifier:path=DIR"
-        save_classifier(folder, self.network, card(self, summary, usage))
+        self.network.save(folder, card(self, summary, usage))
 
 
 def train_classifier(
     data: Sources,
     output: PathLike,
     *,
-    model: PathLike = "builtin",
+    model: PathLike | None = None,
+    family: Spec | None = None,
+    trust_remote_code: bool = False,
+    plugins: PluginFiles = (),
     config: PathLike | Mapping[str, Any] | None = None,
     steps: int | None = None,
     seed: int | None = None,
@@ -83,15 +89,25 @@ def train_classifier(
     """Train on labelled files or a corpus prepared for `model`, by default for up to two epochs."""
     limits = RunLimits(steps=steps, seed=seed, max_minutes=max_minutes)
     sections, where = presets.config_sections(config, ("model", "training"))
-    loaded = load_model(model, device="cpu")
+    sections = presets.stacked(sections, {"training": limits.overrides()})
     with open_workspace(output, ClassifierTask.kind, resume, device) as workspace:
-        embeddings = workspace.kept("embeddings", loaded.fingerprint)
-        layers = [_DEFAULTS, workspace.saved, sections, {"training": limits.overrides()}]
-        shape = presets.section(Shape, "model", where, layers)
-        options = presets.section(TrainConfig, "training", where, layers)
-        corpus = workspace.corpus(
-            data, CorpusOptions(max_length=loaded.max_length), loaded.tokenizer
+        asked = workspace.arguments(model=model, family=family, config=sections)
+        loaded = load_model(
+            asked["model"] or "builtin",
+            device=str(workspace.accelerator.device),
+            precision="fp32",
+            family=asked["family"],
+            trust_remote_code=trust_remote_code,
+            plugins=plugins,
         )
+        embeddings = workspace.kept("embeddings", loaded.fingerprint)
+        cls = CLASSIFIERS[loaded.process.name]
+        default_shape = {"model": _SHAPES.get(loaded.process.name, {})}
+        layers = [_DEFAULTS, default_shape, workspace.saved, asked["config"]]
+        shape = presets.section(cls.shape_class, "model", where, layers)
+        options = presets.section(TrainConfig, "training", where, layers)
+        longest = CorpusOptions(max_length=min(loaded.max_length, _MOST_TOKENS))
+        corpus = workspace.corpus(data, longest, loaded.tokenizer)
         corpus.check_fits(loaded.max_length)
         if not any("steps" in layer.get("training", {}) for layer in layers):
             epochs = _EPOCHS * len(corpus.train.tokens) // options.batch_tokens
@@ -103,5 +119,5 @@ def train_classifier(
             "model": workspace.kept("model", shape.values()),
             "training": options.values(),
         }
-        task = ClassifierTask(loaded, shape, corpus, recipe)
+        task = ClassifierTask(loaded, cls(shape, loaded, corpus.labels), corpus, recipe)
         return Trainer(task, options, workspace).run(limits.max_minutes)

@@ -24,7 +24,12 @@ class TrainConfig(Options):
         1.0, "how often sentences come, beside stories", low=0.01, high=100
     )
     balance: float = option(0.0, "0 keeps the labels' shares, and 1 evens them", low=0, high=1)
-    focus: float = option(0.0, "0 trains on all progress alike, more on its middle", low=0, high=1)
+    clarity: float = option(
+        0.0, "power of its top label's weight by which a row comes more often", low=0, high=8
+    )
+    focus: float = option(
+        0.0, "0 trains on all levels alike; more favours middle noise, or many masks", low=0, high=1
+    )
     condition_dropout: float = option(0.15, "share of rows with no label", low=0, high=1)
     self_conditioning: float = option(0.33, "share of batches with a first pass", low=0, high=1)
     infill: float = option(0.1, "share of rows with some tokens left clean", low=0, high=1)

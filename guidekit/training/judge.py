@@ -12,6 +12,7 @@ from torch.nn.functional import cross_entropy
 from guidekit.data.corpus import Corpus
 from guidekit.data.preparing import CorpusOptions
 from guidekit.data.reading import Sources, source_list
+from guidekit.diffusion.randomness import Randomness
 from guidekit.models.adapter import AdaptedEncoder
 from guidekit.models.judge import MOST_TOKENS, encode
 from guidekit.models.pretrained import load_pretrained
@@ -21,7 +22,7 @@ from guidekit.support.errors import GuidekitError
 from guidekit.training.card import card
 from guidekit.training.config import RunLimits, TrainConfig
 from guidekit.training.loop import Trainer, TrainResult
-from guidekit.training.task import Randomness, Task
+from guidekit.training.task import Task
 from guidekit.training.workspace import open_workspace
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"

@@ -17,16 +17,17 @@ from torch import Tensor
 
 from guidekit.data.batching import Batches
 from guidekit.data.corpus import Split
+from guidekit.diffusion.randomness import Randomness
 from guidekit.models.statistics import UNITS
 from guidekit.models.transformer import blocks_of, compile_blocks
 from guidekit.support import files, formats
-from guidekit.support.devices import autocast, uses_bf16
+from guidekit.support.devices import autocast, should_compile, uses_bf16
 from guidekit.support.errors import GuidekitError
 from guidekit.support.terminal import progress
 from guidekit.training.config import TrainConfig
 from guidekit.training.int8 import use_int8
 from guidekit.training.state import TrainState
-from guidekit.training.task import Randomness, Task
+from guidekit.training.task import Task
 from guidekit.training.workspace import METRICS, Workspace
 
 _LOG_EVERY = 10
@@ -55,9 +56,11 @@ class Trainer:
         self.bf16 = not int8 and uses_bf16(self.device, config.precision, training=True)
         for block in blocks_of(task):
             block.dropout.p = config.dropout
+        if int8 and not blocks_of(task):
+            raise GuidekitError("precision int8 is for guidekit's own transformer; set it to auto")
         if int8:
             use_int8(task, self.device)
-        if self.device.type == "cuda" if config.compile is None else config.compile:
+        if blocks_of(task) and should_compile(self.device, config.compile):
             compile_blocks(task)
         self.parallel = self.accelerator.prepare_model(task)
         self.state = TrainState(task, config, self.bf16)
@@ -191,6 +194,7 @@ def row_weights(split: Split, config: TrainConfig) -> np.ndarray:
     """How often each row appears in an epoch."""
     top = split.labels.argmax(1)
     weights = np.bincount(top)[top] ** -config.balance
+    weights = weights * split.labels.max(1) ** config.clarity
     weights = weights * np.where(split.units == UNITS.index("sentence"), config.sentence_weight, 1)
     # A small corpus is repeated, so that its batches fill up.
     return weights / weights.mean() * math.ceil(64 * config.batch_tokens / len(split.tokens))

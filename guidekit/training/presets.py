@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from guidekit.data.preparing import CorpusOptions
-from guidekit.models.denoiser import Architecture
 from guidekit.plugin.options import Options
 from guidekit.support import files
 from guidekit.support.errors import GuidekitError, brief, listing
@@ -77,22 +76,51 @@ FINE_TUNE: Sections = {
         "decay": 0.5,
     }
 }
+# For an adapter on a pretrained network.
+ADAPTER: Sections = {
+    "training": {
+        "steps": 1000,
+        "batch_tokens": 512,
+        "optimiser": "adamw",
+        "learning_rate": 1e-3,
+        "warmup": 20,
+        "decay": 0.6,
+        "ema": 0.99,
+        "focus": 0.5,
+        "save_every": 200,
+    }
+}
 
 
 @dataclass(frozen=True)
 class Recipe:
     data: CorpusOptions
-    model: Architecture
+    model: Any  # the options of the kind of model
     training: TrainConfig
 
     def sections(self) -> Sections:
         return {name: getattr(self, name).values() for name in SECTIONS}
 
 
-def preset_sections(name: str) -> Sections:
+def preset_sections(name: str, shape_class: type[Options] | None = None) -> Sections:
+    """With `shape_class`, the `[model]` options that it lacks are left out."""
     if name not in PRESETS:
         raise GuidekitError(f"no preset {brief(name)}; presets: {listing(PRESETS)}")
-    return PRESETS[name]
+    if shape_class is None:
+        return PRESETS[name]
+    known = shape_class.describe()
+    shape = {key: value for key, value in PRESETS[name].get("model", {}).items() if key in known}
+    return PRESETS[name] | {"model": shape}
+
+
+def stacked(*layers: Mapping[str, Any]) -> Sections:
+    """Several layers of sections as one. The later win, and empty sections are left out."""
+    sections: Sections = {}
+    for layer in layers:
+        for name in SECTIONS:
+            if layer.get(name):
+                sections[name] = sections.get(name, {}) | dict(layer[name])
+    return sections
 
 
 def config_sections(
@@ -112,13 +140,12 @@ def config_sections(
 
 def section(kind: type[Kind], name: str, where: str, layers: Sequence[Mapping[str, Any]]) -> Kind:
     """One section's options from several layers, of which the later win."""
-    values = dict(item for layer in layers for item in layer.get(name, {}).items())
-    return kind.create(values, f"{where} [{name}]")
+    return kind.create(stacked(*layers).get(name, {}), f"{where} [{name}]")
 
 
-def merged(where: str, *layers: Mapping[str, Any]) -> Recipe:
+def merged(where: str, shape_class: type[Options], *layers: Mapping[str, Any]) -> Recipe:
     return Recipe(
         section(CorpusOptions, "data", where, layers),
-        section(Architecture, "model", where, layers),
+        section(shape_class, "model", where, layers),
         section(TrainConfig, "training", where, layers),
     )

@@ -4,28 +4,37 @@ import numpy as np
 import torch
 from tokenizers import Tokenizer
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import normalize, silu
 
 from guidekit.data.corpus import Corpus
 from guidekit.models.denoiser import Denoiser
+from guidekit.models.hub.adapter import AdapterModel, StoredAdapter
+from guidekit.models.lora import trained_weights
+from guidekit.models.masked_denoiser import MaskedDenoiser
 from guidekit.models.pretrained import load_pretrained
+from guidekit.models.weights import check_shapes
+from guidekit.support.labels import label_key
 
 _CHUNK = 2**22
 _SPREAD = 0.35  # noise that parts tokens which the pretrained model holds nearly equal
 
 
+def log_frequencies(corpus: Corpus, vocabulary: int) -> Tensor:
+    tokens = corpus.train.tokens
+    parts = (tokens[start : start + _CHUNK] for start in range(0, len(tokens), _CHUNK))
+    counts = 0.1 + np.sum([np.bincount(part, minlength=vocabulary) for part in parts], 0)
+    return torch.from_numpy(counts / counts.sum()).log()
+
+
 @torch.no_grad()
 def start_fresh(network: Denoiser, corpus: Corpus, tokenizer: Tokenizer, pretrained: str) -> None:
     """Set the token frequencies, and take the token tables from a pretrained model if named."""
-    tokens, size = corpus.train.tokens, len(network.table)
-    parts = (tokens[start : start + _CHUNK] for start in range(0, len(tokens), _CHUNK))
-    counts = torch.from_numpy(0.1 + np.sum([np.bincount(p, minlength=size) for p in parts], 0))
-    network.log_frequency.copy_((counts / counts.sum()).log())
+    network.log_frequency.copy_(log_frequencies(corpus, len(network.table)))
     if network.has_logits:
         network.head.bias.copy_(network.log_frequency)
     if not pretrained:
         return
-    components = _principal_components(tokenizer, pretrained, counts.float())
+    components = _principal_components(tokenizer, pretrained, network.log_frequency.exp())
     tables = [network.table, network.head.weight] if network.has_logits else [network.table]
     for table, spread in zip(tables, (_SPREAD, 0.1), strict=False):
         start = spread * normalize(torch.randn_like(table))
@@ -35,10 +44,10 @@ def start_fresh(network: Denoiser, corpus: Corpus, tokenizer: Tokenizer, pretrai
 
 def _principal_components(tokenizer: Tokenizer, name: str, counts: Tensor) -> Tensor:
     """Our tokens in the pretrained model's table, on half-whitened axes, the widest first."""
-    model, theirs = load_pretrained(name, "AutoModel", "the source of the embeddings")
+    model, their_tokenizer = load_pretrained(name, "AutoModel", "the source of the embeddings")
     table = model.get_input_embeddings().weight
     texts = [tokenizer.decode([token]) for token in range(len(counts))]
-    pieces = theirs(texts, add_special_tokens=False).input_ids
+    pieces = their_tokenizer(texts, add_special_tokens=False).input_ids
     vectors = normalize(torch.stack([table[ids or [0]].mean(0) for ids in pieces]))
     weights = (counts.sqrt() / counts.sqrt().sum())[:, None]
     centred = vectors - (weights * vectors).sum(0)
@@ -47,11 +56,47 @@ def _principal_components(tokenizer: Tokenizer, name: str, counts: Tensor) -> Te
 
 
 @torch.no_grad()
-def start_from(network: Denoiser, labels: list[str], old: Denoiser, old_labels: list[str]) -> None:
-    """Take over a trained denoiser. Labels that it knew keep their weights, matched by name."""
-    weights, columns = old.state_dict(), network.label_in.weight.clone()
-    places = {label.casefold(): place for place, label in enumerate(old_labels)}
-    for place, label in enumerate(labels):
-        if label.casefold() in places:
-            columns[:, place] = old.label_in.weight[:, places[label.casefold()]]
-    network.load_state_dict({**weights, "label_in.weight": columns})
+def start_from(
+    network: Denoiser | MaskedDenoiser,
+    labels: list[str],
+    old: Denoiser | MaskedDenoiser,
+    old_labels: list[str],
+) -> None:
+    """Take over a trained network. A label that it knew keeps its weights."""
+    by_label = _carried_over(network.label_in.weight.T, labels, old.label_in.weight.T, old_labels)
+    network.load_state_dict({**old.state_dict(), "label_in.weight": by_label.T})
+    known = set(map(label_key, old_labels))
+    _silence(network, torch.tensor([label_key(label) not in known for label in labels]))
+
+
+def _silence(network: Denoiser | MaskedDenoiser, is_new: Tensor) -> None:
+    """Change the label's output layer as little as makes each new label act as no label does.
+
+    Zeros in its input layer would do that too, but a label would then take long to learn.
+    """
+    none_and_each = torch.cat([torch.zeros(1, len(is_new)), torch.eye(len(is_new))])
+    hidden = silu(network.label_in(none_and_each))
+    outputs = network.label_out(hidden)
+    unwanted = (outputs[1:] - outputs[0]) * is_new[:, None]
+    change = torch.linalg.pinv(hidden[1:] - hidden[0]) @ unwanted
+    network.label_out.weight -= change.T
+    network.label_out.bias += hidden[0] @ change
+
+
+@torch.no_grad()
+def start_from_adapter(model: AdapterModel, stored: StoredAdapter) -> None:
+    """The same for an adapter. A new label starts as it does in a new adapter."""
+    new, weights = trained_weights(model.network), dict(stored.weights)
+    for name in ("label_input.shifts", "label_input.tokens"):
+        if name in weights and len(weights[name]) == len(stored.labels):
+            weights[name] = _carried_over(new[name], model.labels, weights[name], stored.labels)
+    check_shapes(new, weights, stored.folder)
+    model.network.load_state_dict(weights, strict=False)
+
+
+def _carried_over(new: Tensor, labels: list[str], old: Tensor, old_labels: list[str]) -> Tensor:
+    """`new`, a row for each label, with the rows of `old` for the labels that have one."""
+    old_rows = {label_key(label): row for label, row in zip(old_labels, old, strict=True)}
+    return torch.stack(
+        [old_rows.get(label_key(label), row) for label, row in zip(labels, new, strict=True)]
+    )

@@ -37,7 +37,7 @@ class TrainState:
         self.task, self.config, self.position = task, config, Position()
         self.weights = {n: p for n, p in task.network.named_parameters() if p.requires_grad}
         self.average = {name: weight.detach().clone() for name, weight in self.weights.items()}
-        in_blocks = {n for n, p in self.weights.items() if _is_block_matrix(n, p)}
+        in_blocks = {name for name, weight in self.weights.items() if task.is_matrix(name, weight)}
         matrices = [p for name, p in self.weights.items() if name in in_blocks]
         groups: list[dict[str, Any]] = [
             {
@@ -46,7 +46,7 @@ class TrainState:
             }
         ]
         self.optimisers: list[torch.optim.Optimizer] = []
-        if config.optimiser == "muon":
+        if config.optimiser == "muon" and matrices:
             dtype = torch.bfloat16 if bf16 else torch.float32
             self.optimisers.append(Muon(matrices, config.muon_rate, config.weight_decay, dtype))
         else:
@@ -122,7 +122,3 @@ def read_checkpoint_header(folder: Path, kind: str) -> dict[str, Any]:
     with formats.parsing(path), safe_open(path, "pt") as file:
         header = json.loads(file.metadata()["guidekit"])
     return formats.check_header(header, f"{kind} checkpoint", path)
-
-
-def _is_block_matrix(name: str, weight: Tensor) -> bool:
-    return weight.ndim == 2 and "blocks." in name

@@ -7,18 +7,23 @@ from typing import Any
 import torch
 
 from guidekit.data.reading import Sources
-from guidekit.models.denoiser import Denoiser
-from guidekit.models.folder import load_model, read_tokenizer
-from guidekit.models.model import Model
-from guidekit.support.errors import GuidekitError
+from guidekit.models.continuous import ContinuousModel
+from guidekit.models.hub.adapter import AdapterModel, StoredAdapter, load_base
+from guidekit.models.hub.families import open_network
+from guidekit.models.loading import load_model, open_model_repository
+from guidekit.plugin.registry import PluginFiles, Registry, Spec
+from guidekit.support.errors import GuidekitError, brief, listing
 from guidekit.support.files import PathLike
 from guidekit.training import presets
+from guidekit.training.builders import AdapterBuilder, Builder, ContinuousBuilder, MaskedBuilder
 from guidekit.training.config import RunLimits, TrainConfig
 from guidekit.training.denoiser import DenoiserTask
 from guidekit.training.loop import Trainer, TrainResult
-from guidekit.training.starting import start_fresh, start_from
 from guidekit.training.workspace import open_workspace
 
+_FROM_SCRATCH = {builder.process: builder for builder in (ContinuousBuilder, MaskedBuilder)}
+_OWN_KINDS = {builder.kind: builder for builder in _FROM_SCRATCH.values()}
+_CPU = torch.device("cpu")  # a model is built here, and the loop moves it
 _log = logging.getLogger(__name__)
 
 
@@ -26,9 +31,13 @@ def train(
     data: Sources,
     output: PathLike,
     *,
+    process: str | None = None,
     preset: str | None = None,
     config: PathLike | Mapping[str, Any] | None = None,
     init: PathLike | None = None,
+    family: Spec | None = None,
+    trust_remote_code: bool = False,
+    plugins: PluginFiles = (),
     freeze_embeddings: bool = False,
     batch_tokens: int | None = None,
     steps: int | None = None,
@@ -39,52 +48,112 @@ def train(
 ) -> TrainResult:
     """Train on labelled files or a prepared corpus. `output` becomes a model folder.
 
-    `config` overrides the preset, which is `small` unless given. With `init`, the tokenizer, the
-    architecture and the first weights are that model's, and without a preset the run is short and
-    gentle. A resumed run keeps its recipe, but for the `[training]` options that are given again.
+    `config` overrides the preset, which is `small` unless given. With `init`, the run starts from
+    that model: guidekit's own is fine-tuned, and a Hugging Face network gets an adapter. A resumed
+    run keeps its recipe, but for the `[training]` options that are given again.
     """
     limits = RunLimits(steps=steps, seed=seed, max_minutes=max_minutes)
     given = {"freeze_embeddings": freeze_embeddings or None, "batch_tokens": batch_tokens}
     flags = limits.overrides() | {name: value for name, value in given.items() if value is not None}
     TrainConfig.create(flags, "train")
-    fine_tune = preset is None and init is not None
-    base = presets.FINE_TUNE if fine_tune else presets.preset_sections(preset or "small")
+    presets.preset_sections(preset or "small")
+    if process is not None and process not in _FROM_SCRATCH:
+        raise GuidekitError(f"no process {brief(process)}; processes: {listing(_FROM_SCRATCH)}")
     sections, where = presets.config_sections(config)
+    sections = presets.stacked(sections, {"training": flags})
+
     with open_workspace(output, DenoiserTask.kind, resume, device) as workspace:
-        saved, preset = workspace.saved, workspace.kept("preset", preset) or "small"
-        old = load_model(init, device="cpu") if init is not None and not saved else None
-        recipe = presets.merged(
-            where, base, _sections_of(old), saved, sections, {"training": flags}
+        asked = workspace.arguments(
+            process=process, preset=preset, init=init, family=family, config=sections
         )
+        saved, sections = workspace.saved, asked["config"]
+        preset = workspace.kept("preset", asked["preset"])
+        loading = (trust_remote_code, Registry(plugins))
         if saved:
-            _check_kept(recipe, saved, "--resume", {"training": {"freeze_embeddings", "seed"}})
-        _check_kept(recipe, _sections_of(old), "--init", {}, free="condition_at")
-        corpus = workspace.corpus(data, recipe.data, old.tokenizer if old else None)
+            builder = _resumed_builder(saved, str(output), *loading)
+        elif asked["init"] is not None:
+            builder = _builder_from(asked["init"], asked["family"], *loading)
+        else:
+            builder = _FROM_SCRATCH[asked["process"] or "continuous"]()
+        _check_fit(builder, asked, sections, where, "--resume" if saved else "--init")
+
+        from_a_model = asked["init"] is not None or isinstance(builder, AdapterBuilder)
+        base = builder.base_sections
+        if preset is not None or not from_a_model:
+            base = presets.preset_sections(preset or "small", builder.shape_class)
+        recipe = presets.merged(
+            where, builder.shape_class, base, builder.inherited(), saved, sections
+        )
+        _check_kept(recipe, saved, "--resume", {"training": {"freeze_embeddings", "seed"}})
+        _check_kept(recipe, builder.inherited(), "--init", {}, free="condition_at")
+
+        if not saved and "warmup" not in sections.get("training", {}):
+            recipe.training.warmup = min(recipe.training.warmup, recipe.training.steps // 4)
+        builder.limit_length(recipe.data)
+        corpus = workspace.corpus(data, recipe.data, builder.tokenizer)
         if "data" in sections and not corpus.folder.is_relative_to(workspace.folder):
             _log.warning(
                 "%s is prepared already, so [data] in %s is not used", corpus.folder, where
             )
-        tokenizer, options = read_tokenizer(corpus.folder), recipe.training
-        longest = corpus.longest
-        max_length = saved["max_length"] if saved else old.max_length if old else None
-        max_length = max_length or max(recipe.data.max_length, longest)
+        fixed_length = saved.get("max_length") or builder.inherited().get("data", {}).get(
+            "max_length"
+        )
+        max_length = fixed_length or max(recipe.data.max_length, corpus.longest)
         corpus.check_fits(max_length)
-        torch.manual_seed(options.seed)
-        network = Denoiser(recipe.model, tokenizer.get_vocab_size(), len(corpus.labels), max_length)
-        if old:
-            start_from(network, corpus.labels, old.network, old.labels)
-        elif not saved:
-            start_fresh(network, corpus, tokenizer, options.embeddings_from)
-        network.table.requires_grad_(not options.freeze_embeddings)
-        record = {"preset": preset, "corpus": corpus.fingerprint, "max_length": max_length}
-        task = DenoiserTask(network, tokenizer, corpus, record | recipe.sections())
-        return Trainer(task, options, workspace).run(limits.max_minutes)
+
+        torch.manual_seed(recipe.training.seed)
+        model = builder.build(recipe, corpus, max_length, fresh=not saved)
+        record = {
+            **builder.record(),
+            "preset": preset if isinstance(builder, AdapterBuilder) else preset or "small",
+            "corpus": corpus.fingerprint,
+            "max_length": max_length,
+            **recipe.sections(),
+        }
+        task = DenoiserTask(model, corpus, record, builder.untrained(recipe))
+        return Trainer(task, recipe.training, workspace).run(limits.max_minutes)
 
 
-def _sections_of(model: Model | None) -> presets.Sections:
-    if model is None:
-        return {}
-    return {"model": model.network.shape.values(), "data": {"max_length": model.max_length}}
+def _builder_from(init: str, family: Spec | None, trust: bool, registry: Registry) -> Builder:
+    repository = open_model_repository(init)
+    if "format_version" not in repository.config:
+        origin = open_network(repository, family, trust, registry)
+        return AdapterBuilder(AdapterModel.load(origin, _CPU, torch.float32))
+    if repository.config.get("kind") == AdapterModel.kind:
+        stored = StoredAdapter.read(repository)
+        return AdapterBuilder(
+            load_base(stored.base, init, _CPU, torch.float32, trust, registry), stored
+        )
+    start = load_model(init, device="cpu", family=family)
+    return _FROM_SCRATCH[start.process.name](start)
+
+
+def _resumed_builder(
+    saved: Mapping[str, Any], name: str, trust: bool, registry: Registry
+) -> Builder:
+    kind = saved.get("kind", ContinuousModel.kind)  # format 1 began with this kind alone
+    if kind == AdapterModel.kind:
+        return AdapterBuilder(load_base(saved["base"], name, _CPU, torch.float32, trust, registry))
+    return _OWN_KINDS[kind]()
+
+
+def _check_fit(
+    builder: Builder, asked: Mapping[str, Any], sections: presets.Sections, where: str, flag: str
+) -> None:
+    """Refuse what the user asked for, if this kind of model would ignore it."""
+    if asked["process"] not in (None, builder.process):
+        raise GuidekitError(f"{flag} cannot change the process, which is {builder.process}")
+    if asked["family"] is not None and not isinstance(builder, AdapterBuilder):
+        raise GuidekitError("--family is for a Hugging Face network, given as --init")
+    if asked["preset"] is not None and isinstance(builder, AdapterBuilder):
+        raise GuidekitError(
+            "a preset sizes guidekit's own network; give an adapter's options by --config"
+        )
+    for name, value in sections.get("training", {}).items():
+        if name in builder.unused and value:
+            raise GuidekitError(
+                f"{where} [training]: {name} does nothing for the kind {builder.kind}"
+            )
 
 
 def _check_kept(
@@ -94,7 +163,9 @@ def _check_kept(
     only: Mapping[str, set[str]],
     free: str = "",
 ) -> None:
+    """Refuse a change to the options in `before`. `only` narrows a section to some of them."""
     for section, values in recipe.sections().items():
         for key, old in before.get(section, {}).items():
-            if key in only.get(section, {key}) and key != free and values[key] != old:
+            is_kept = key in only.get(section, {key}) and key != free
+            if is_kept and values[key] != old:
                 raise GuidekitError(f"{flag} cannot change {key}, which is {old!r}")

@@ -1,28 +1,35 @@
 """The output folder of a run: who may write it, and the corpus it trains on."""
 
+import json
 import logging
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import Accelerator
+from accelerate.state import AcceleratorState
 from tokenizers import Tokenizer
 
 from guidekit.data.corpus import HEADER, Corpus, load_corpus
 from guidekit.data.preparing import CorpusOptions, Encode, build_corpus, digests
 from guidekit.data.reading import Sources, source_list
 from guidekit.models.folder import read_tokenizer
-from guidekit.support import files
+from guidekit.plugin.base import Plugin
+from guidekit.support import files, formats
 from guidekit.support.devices import pick_device
 from guidekit.support.errors import GuidekitError
+from guidekit.training.presets import stacked
 from guidekit.training.state import CHECKPOINT, read_checkpoint_header
 
 METRICS = "metrics.jsonl"
 _LOCK = ".lock"
+_ARGUMENTS = "arguments.json"
 _CORPUS = "prepared"
 _log = logging.getLogger(__name__)
 
@@ -34,6 +41,7 @@ class Workspace:
     folder: Path
     accelerator: Accelerator
     saved: dict[str, Any]
+    resumed: bool = False
 
     def corpus(
         self, data: Sources, options: CorpusOptions, tokenizer: Tokenizer | Encode | None = None
@@ -62,6 +70,25 @@ class Workspace:
             raise self._other_data()
         return corpus
 
+    def arguments(self, **given: Any) -> dict[str, Any]:
+        """What the run is asked for: what is given, or else what it was started with.
+
+        They are stored at once, so that a run which dies before its first checkpoint is resumed
+        as the same run. After that checkpoint, its recipe has the `config`.
+        """
+        path = self.folder / _ARGUMENTS
+        stored: dict[str, Any] = {}
+        if self.resumed and path.exists():
+            stored = formats.read_header(path, "run")
+        asked = {name: _storable(value) or stored.get(name) for name, value in given.items()}
+        if "config" in given:
+            earlier = {} if self.saved else stored.get("config") or {}
+            asked["config"] = stacked(earlier, given["config"])
+        self.accelerator.wait_for_everyone()
+        if self.accelerator.is_main_process and not self.saved:
+            formats.write_header(path, "run", json.loads(json.dumps(asked, default=str)))
+        return asked
+
     def kept(self, key: str, given: Any) -> Any:
         """A setting that a resumed run cannot change: the saved one, or else the given one."""
         if self.saved and given is not None and given != self.saved[key]:
@@ -80,19 +107,48 @@ def open_workspace(
     folder, place = Path(output), pick_device(device)
     if place.index is not None:
         torch.cuda.set_device(place)
-    accelerator = Accelerator(cpu=place.type == "cpu", mixed_precision="no")
+    accelerator = _accelerator(place)
     with ExitStack() as stack:
         if accelerator.is_main_process:
             _check_folder(folder, resume)
             if not folder.exists():
-                stack.callback(_remove_if_unused, folder)
+                stack.push(partial(_remove_if_refused, folder))
             stack.enter_context(files.locked(folder / _LOCK, folder))
         accelerator.wait_for_everyone()
         resumed = (folder / CHECKPOINT).exists()
         if resume and not resumed:
             _log.warning("%s has no checkpoint yet; starting from step 0", folder)
         saved = read_checkpoint_header(folder, kind)["recipe"] if resumed else {}
-        yield Workspace(folder, accelerator, saved)
+        yield Workspace(folder, accelerator, saved, resume)
+
+
+def _accelerator(device: torch.device) -> Accelerator:
+    """accelerate keeps one state for the whole program, which an earlier call may have set."""
+    made_before = bool(AcceleratorState._shared_state)
+    try:
+        accelerator = Accelerator(cpu=device.type == "cpu", mixed_precision="no")
+    except ValueError:
+        if not made_before:
+            raise
+        accelerator = Accelerator()
+    if accelerator.mixed_precision != "no":
+        raise GuidekitError(
+            "this program has set accelerate's mixed precision, and guidekit chooses its own; "
+            "train in a new process"
+        )
+    if made_before and accelerator.device.type != device.type:
+        raise GuidekitError(
+            f"this program has bound accelerate to the {accelerator.device.type}; "
+            f"to train on {device}, start a new process"
+        )
+    return accelerator
+
+
+def _storable(value: Any) -> Any:
+    """A path or a plugin as its text."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return str(value) if isinstance(value, Plugin) else value
 
 
 def _check_folder(folder: Path, resume: bool) -> None:
@@ -102,15 +158,17 @@ def _check_folder(folder: Path, resume: bool) -> None:
             raise GuidekitError(f"{folder} holds a run; add --resume to go on, or choose another")
     elif folder.exists():
         # The lock file shows that the rest was left by a run that died before its first save.
-        ours = {_CORPUS, METRICS} if (folder / _LOCK).exists() else set()
+        ours = {_ARGUMENTS, _CORPUS, METRICS} if (folder / _LOCK).exists() else set()
         if any(path.name not in ours and path.name[0] != "." for path in folder.iterdir()):
             raise GuidekitError(
                 f"{folder} is not empty and has no checkpoint to resume; choose another folder"
             )
 
 
-def _remove_if_unused(folder: Path) -> None:
-    """A run that was refused leaves nothing behind."""
+def _remove_if_refused(folder: Path, error_type: type[BaseException] | None, *_: Any) -> None:
+    """A run that was refused leaves nothing behind. One that was stopped can be resumed."""
+    if error_type is None or not issubclass(error_type, GuidekitError):
+        return
     with suppress(OSError):
-        if {path.name for path in folder.iterdir()} <= {_LOCK, _CORPUS}:
+        if {path.name for path in folder.iterdir()} <= {_LOCK, _ARGUMENTS, _CORPUS}:
             shutil.rmtree(folder)

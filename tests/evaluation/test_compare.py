@@ -9,6 +9,7 @@ import torch
 import guidekit
 from guidekit.evaluation import cells
 from guidekit.evaluation.drift import distance
+from guidekit.report.tables import difference_rows, headline_names
 
 
 @pytest.fixture
@@ -120,3 +121,65 @@ def test_drift_is_the_distance_to_the_nearest_scaled_embedding(exact):
 def test_evaluate_takes_a_stream_of_samples(toy, scorers):
     samples = guidekit.sample(model=toy.model, n=3, steps=2)
     assert guidekit.evaluate(samples, judge=scorers.toy, metrics="control")["n"] == 3
+
+
+def test_a_model_with_no_labels_is_compared_on_its_contexts(cli, networks, scorers, toy):
+    contexts = [f"The moon, number {i}." for i in range(33)]
+    Path("c.jsonl").write_text("".join(json.dumps({"context": x}) + "\n" for x in contexts))
+    shared = ("--model", networks.bert, "--contexts", "c.jsonl", "--length", 4, "--corpus", toy.csv)
+    scoring = ("--judge", scorers.toy, *(f"--metric={metric}" for metric in scorers.metrics))
+    methods = ['negative:context="No, never" --order left', "cfg --block 2 --context 'A pan.'"]
+    table = cli(
+        "compare", *shared, *scoring, *(f"--method={m}" for m in methods), "-o", "out"
+    ).stdout
+    assert ("Perplexity" in table, "MSE" in table) == (True, False)
+    found = json.loads(Path("out/results.json").read_text())["cells"]
+    assert [cell["cost"]["denoiser_passes"] for cell in found[:4]] == [4, 4, 12, 8]
+    rows = [json.loads(line) for line in Path("out", found[2]["samples"]).read_text().splitlines()]
+    assert [(row["context"], row["target"]) for row in rows] == [(x, None) for x in contexts]
+    again = guidekit.sample(**rows[0]["settings"]["arguments"])
+    assert [sample.text for sample in again] == [row["text"] for row in rows]
+    assert "after “The moon, number 0.”" in Path("out/report.html").read_text(encoding="utf-8")
+
+    only_control = ("--judge", scorers.toy, "--metric", "control", "--method", "cfg", "-o", "other")
+    cli.refuses("every metric needs them: control", "compare", *shared, *only_control)
+
+
+def test_models_of_both_processes_stand_in_one_comparison(cli, command, toy):
+    guidekit.train(toy.corpus, "runs\\masked", process="masked", preset="tiny", steps=2)
+    cli(*command, "--steps", 3, "--method", "cfg --model runs\\masked --order margin")
+    plain, masked = json.loads(Path("out/results.json").read_text())["cells"][1:]
+    assert plain["measures"].keys() - masked["measures"].keys() == {"drift_x0", "drift_state"}
+    assert "mse" in masked["measures"]
+
+
+def test_a_comparison_goes_on_without_its_lock_file_and_its_rows_make_their_texts_again(
+    cli, command
+):
+    command = (*command, "--method", "cfg", "--steps", 2, "-n", 40)
+    cli(*command)
+    Path("out/cache/lock").unlink(missing_ok=True)
+    cli(*command)
+    (file,) = Path("out/samples").glob("cfg-*")
+    rows = [json.loads(line) for line in file.read_text().splitlines()]
+    again = guidekit.sample(**rows[0]["settings"]["arguments"])
+    assert [sample.text for sample in again] == [row["text"] for row in rows]
+
+
+def test_a_users_metric_has_its_differences_and_control_characters_stay_text(cli, toy, scorers):
+    Path("mine.py").write_text(
+        "import guidekit\n"
+        "class Mine(guidekit.Metric):\n"
+        "    def measure(self, judged):\n"
+        "        return {'si\\x1bze': guidekit.Measure([len(text) for text in judged.texts])}\n"
+        "def metrics(): return [Mine]\n"
+    )
+    options = {"model": toy.model, "judge": scorers.toy, "n": 3, "steps": 2, "plugins": "mine.py"}
+    methods = [{"method": "cfg", "name": "a\x1b[2J\rb"}]
+    results = guidekit.compare(output="out", methods=methods, metrics="mine", **options)
+    rows = difference_rows(results, headline_names(results))
+    assert float(rows[1][1].main) == pytest.approx(
+        results["differences"][2]["measures"]["si\x1bze"]["value"], abs=0.1
+    )
+    for path in [*Path("out").glob("*.csv"), *Path("out/figures").iterdir()]:
+        assert not {0x1B, 0x0D} & set(path.read_bytes().replace(b"\r\n", b"\n"))

@@ -7,6 +7,7 @@ from safetensors.torch import load_file
 
 import guidekit
 from guidekit import GuidekitError
+from guidekit.models.model import Query
 from guidekit.models.weights import ASSETS
 
 
@@ -56,10 +57,24 @@ def test_bundled_weights_are_small_fp16_files_with_a_card(name):
     assert (ASSETS / name / "README.md").is_file()
 
 
+def predict(model, x_t, level, conditions, previous=(None,), temperature=1):
+    return model.predict(Query(x_t, level, None, conditions, [], previous, temperature=temperature))
+
+
+def test_a_config_that_claims_a_huge_network_is_refused_before_it_is_built(folder):
+    config = json.loads((folder / "config.json").read_text())
+    config["architecture"] |= {"layers": 64, "width": 4096, "mlp": 8}
+    config["max_length"] = 10**10  # its position table alone would take 160 TB
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(GuidekitError, match="does not fit"):
+        guidekit.load_model(folder)
+
+
 def test_the_likelihood_term_is_bayes_rule_and_temperature_leaves_it(bundled):
     x_t, level = torch.randn(1, 2, 64, generator=torch.manual_seed(0)), guidekit.Level.at(2.0)
     cold, warm = (
-        bundled.predict(x_t, level, torch.zeros(1, 1, 4), temperature=t)[0].logits for t in (0.5, 1)
+        predict(bundled, x_t, level, torch.zeros(1, 1, 4), temperature=t)[0].logits
+        for t in (0.5, 1)
     )
     density = -(x_t[:, :, None] - level.alpha * bundled.embeddings).square().sum(-1) / (
         2 * level.sigma**2
@@ -71,9 +86,9 @@ def test_branches_in_one_pass_are_as_each_alone(bundled):
     generator = torch.manual_seed(0)
     x_t, *previous = torch.randn(3, 40, 12, 64, generator=generator)
     conditions, level = torch.rand(2, 40, 4, generator=generator), guidekit.Level.at(2.0)
-    together = bundled.predict(x_t, level, conditions, previous=torch.stack(previous) / 8)
+    together = predict(bundled, x_t, level, conditions, previous=torch.stack(previous) / 8)
     for both, condition, own in zip(together, conditions, previous, strict=True):
-        (alone,) = bundled.predict(x_t, level, condition[None], previous=own[None] / 8)
+        (alone,) = predict(bundled, x_t, level, condition[None], previous=own[None] / 8)
         assert torch.allclose(both.x0, alone.x0, atol=1e-4)
         assert torch.allclose(both.x0, both.logits.softmax(-1) @ bundled.embeddings, atol=1e-4)
 

@@ -9,7 +9,8 @@ import torch
 
 import guidekit
 from guidekit import Guidance, Measure, Metric, testing
-from guidekit.plugin import conformance
+from guidekit.plugin.conformance import names
+from guidekit.plugin.registry import Registry
 
 BUILT_IN = [plugin["name"] for plugin in guidekit.list_plugins() if plugin["origin"] == "guidekit"]
 ROOT = Path(__file__).parents[2]
@@ -20,22 +21,22 @@ def test_every_plugin_file_is_registered():
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
-def test_every_built_in_conforms(bundled, name):
-    testing.assert_conforms(name, model=bundled)
+def test_every_built_in_conforms(name):
+    testing.assert_conforms(name)
 
 
 BROKEN = [
-    (conformance.SHAPES, lambda self, state: state.double()),
-    (conformance.SHAPES, lambda self, state: state[:, 1:]),
-    (conformance.SHAPES, lambda self, state: state.to("meta")),
-    (conformance.FINITE, lambda self, state: state.log()),
+    (names.SHAPES, lambda self, state: state.double()),
+    (names.SHAPES, lambda self, state: state[:, 1:]),
+    (names.SHAPES, lambda self, state: state.to("meta")),
+    (names.FINITE, lambda self, state: state.log()),
     (
-        conformance.REPEATS,
+        names.REPEATS,
         lambda self, step, state: state + step.weight * 1e-5 * torch.rand_like(state),
     ),
-    (conformance.INDEPENDENT, lambda self, step, state: state + step.weight * state.mean(0)),
-    (conformance.AT_REST, lambda self, state: 0.9 * state),
-    (conformance.UNCHANGED, lambda self, step, state: state.mul_(1 - 0.1 * step.weight)),
+    (names.INDEPENDENT, lambda self, step, state: state + step.weight * state.mean(0)),
+    (names.AT_REST, lambda self, state: 0.9 * state),
+    (names.UNCHANGED, lambda self, step, state: state.mul_(1 - 0.1 * step.weight)),
 ]
 
 
@@ -55,7 +56,65 @@ def test_a_mask_that_drops_the_label_is_caught(exact):
         def combine(self, step):
             return step.predict(guidekit.Branch(step.condition if step.weight else None))
 
-    assert testing.check_plugin(ScaleZero(), model=exact)[conformance.AT_REST]
+    assert testing.check_plugin(ScaleZero(), model=exact)[names.AT_REST]
+
+
+def test_a_plugin_that_gives_tokens_must_still_rest_at_weight_0(exact):
+    class Giving(Guidance):
+        shrink: float
+
+        def start(self, run):
+            run.give_tokens(lambda rng: [0, -1, -1])
+
+        def edit_state(self, state):
+            return self.shrink * state
+
+    assert testing.check_plugin(Giving(shrink=0.9), model=exact)[names.AT_REST]
+    testing.assert_conforms(Giving(shrink=1), model=exact)
+
+
+def test_a_plugin_is_checked_on_each_process_that_it_names():
+    class OnlyWorksOnEmbeddings(Guidance):
+        processes = ("continuous", "masked")
+
+        def edit_state(self, step, state):
+            return state * (1 - 0.1 * step.weight)
+
+    faults = testing.check_plugin(OnlyWorksOnEmbeddings())
+    assert faults.processes == ("continuous", "masked")
+    assert faults[names.SHAPES].startswith("on the masked process")
+
+
+@pytest.mark.parametrize(
+    ("check", "score"),
+    [
+        (names.SHAPES, lambda self, step, draw: draw.confidence[0]),
+        (names.FINITE, lambda self, step, draw: (-draw.confidence).log()),
+        (names.REPEATS, lambda self, step, draw: torch.rand_like(draw.confidence)),
+        (names.INDEPENDENT, lambda self, step, draw: draw.confidence.roll(1, 0)),
+        (names.UNCHANGED, lambda self, step, draw: draw.log_probabilities.mul_(2).amax(-1)),
+    ],
+)
+def test_each_check_catches_an_orders_fault(check, score):
+    fault = testing.check_plugin(type("Broken", (guidekit.Order,), {"score": score})())[check]
+    assert fault
+    assert "not checked" not in fault
+
+
+def test_a_file_cannot_take_a_built_in_name_of_its_kind(cli):
+    source = "import guidekit\nclass Clamp(guidekit.{}): pass\ndef {}(): return [Clamp]"
+    Path("my.py").write_text(source.format("Guidance", "guidance_methods"))
+    cli.refuses("one from guidekit and one from my.py", "sample", "--plugin", "my.py")
+    Path("my.py").write_text(source.format("Metric", "metrics"))
+    assert cli("sample", "--plugin", "my.py", "--guidance", "clamp", "-n", 1, "--steps", 2).stdout
+
+
+@pytest.mark.parametrize("context", ["a, b", 'He said "no", twice', "x=1,y=2", "it's"])
+def test_a_value_with_commas_can_be_quoted_and_is_written_back_so(context):
+    registry = Registry()
+    made = registry.create({"name": "negative", "context": context, "scale": 4}, Guidance)
+    assert registry.create(str(made), Guidance).values() == made.values()
+    assert registry.create('negative:context="a, b",scale=4', Guidance).context == "a, b"
 
 
 def test_a_metric_of_the_wrong_length_is_caught(exact):
@@ -63,9 +122,7 @@ def test_a_metric_of_the_wrong_length_is_caught(exact):
         def measure(self, judged):
             return {"short": Measure([1.0])}
 
-    assert (
-        "one number for each text" in testing.check_plugin(Short(), model=exact)[conformance.SHAPES]
-    )
+    assert "one number for each text" in testing.check_plugin(Short(), model=exact)[names.SHAPES]
 
 
 @pytest.mark.parametrize(
@@ -99,6 +156,8 @@ def test_a_new_plugin_works_as_it_is_written(cli):
     cli("new-plugin", "soft-tilt")
     file = "soft-tilt/guidekit_soft_tilt.py"
     assert "limit=1" in cli("plugins", "soft-tilt", "--plugin", file).stdout
-    assert cli("check-plugin", "soft-tilt", "--plugin", file).stdout.count("ok ") == 6
+    checked = cli("check-plugin", "soft-tilt", "--plugin", file).stdout
+    assert checked.startswith("processes: continuous, masked")
+    assert checked.count("ok ") == 6
     subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd="soft-tilt", check=True)
     cli.refuses("not an empty folder", "new-plugin", "soft-tilt")

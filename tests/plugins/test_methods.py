@@ -19,6 +19,7 @@ from exact import (
     shares,
     traced,
 )
+from guidekit.diffusion.continuous.prediction import EmbeddingPrediction
 from guidekit_plugins.methods import apg, cfg, keywords, particles, zero_star
 
 
@@ -190,5 +191,9 @@ def test_resampling_copies_rows_in_proportion_to_their_weights():
 def test_a_constant_prediction_gives_no_nan(value):
     flat, other = torch.full((2, 3, 4), value), torch.arange(24.0).view(2, 3, 4)
     for a, b in [(flat, flat), (flat, other), (other, flat)]:
-        for result in (cfg.rescaled(a, b, 0.7), apg.damped(a, b, 0), zero_star.fitted(a, b)):
+        for result in (
+            cfg.rescaled(a, b, 0.7),
+            apg.damped(a, EmbeddingPrediction(b, b), 0),
+            zero_star.fitted(a, b),
+        ):
             assert result.isfinite().all()

@@ -5,7 +5,7 @@ import torch
 import guidekit
 from exact import traced
 from guidekit import Branch, Guidance, GuidekitError
-from operations import WAITING, Operations
+from operations import WAITING, recording
 
 
 def plugin(**hooks):
@@ -102,10 +102,50 @@ def test_the_update_rule_can_be_replaced(exact):
     assert steps[-1].state == pytest.approx(steps[0].x_t + 10, abs=1e-4)
 
 
-@pytest.mark.parametrize("guidance", ["cfg", "apg", "classifier", "keywords:words=dog"])
-def test_no_step_reads_a_value_back_from_the_device(bundled, guidance):
-    called, samples = set(), guidekit.sample(model=bundled, guidance=guidance, n=1, steps=3)
-    with Operations(called):
+def reads_from_the_device(model, guidance, steps):
+    called, samples = [], guidekit.sample(model=model, guidance=guidance, n=1, steps=steps)
+    with recording(called):
         next(samples)
-    assert "mm" in called
-    assert not called & WAITING
+    return sum(name in WAITING for name in called)
+
+
+@pytest.mark.parametrize("guidance", ["cfg", "apg", "classifier", "keywords:words=dog"])
+def test_no_continuous_step_reads_a_value_back_from_the_device(bundled, guidance):
+    assert reads_from_the_device(bundled, guidance, 2) == reads_from_the_device(
+        bundled, guidance, 4
+    )
+
+
+def test_a_step_that_reads_a_list_back_is_seen(exact):
+    reading = plugin(observe=lambda self, state: state.tolist())
+    assert reads_from_the_device(exact, reading, 2) < reads_from_the_device(exact, reading, 4)
+
+
+def test_a_misspelt_hook_is_refused_and_a_helper_is_not(exact):
+    with pytest.raises(GuidekitError, match=r"edit_predictions is no hook.*is edit_prediction$"):
+        traced(exact, plugin(edit_predictions=lambda self: None))
+    helped = plugin(weights=lambda self: None, observe=lambda self: self.weights())
+    assert len(traced(exact, helped)) == 10
+
+
+def test_a_function_observes_every_branch_at_no_extra_pass(exact):
+    seen = []
+    observers = [lambda predictions: seen.append(sorted(predictions))]
+    options = {"steps": 2, "n": 1, "mask_last": 1, "observers": observers}
+    assert next(guidekit.sample(model=exact, **options)).passes == {"denoiser": 3}
+    assert seen == [["cfg.c", "cfg.u"], ["plain"]]
+    with pytest.raises(GuidekitError, match=r"takes any of step, .*not stepp"):
+        guidekit.sample(model=exact, observers=[lambda stepp: None])
+
+
+def test_every_field_of_a_prediction_follows_select(exact):
+    def observe(step, prediction, predictions):
+        assert torch.allclose(prediction.noise_x0, predictions["cfg++.u"].x0, atol=1e-6)
+        assert torch.equal(*prediction.noise_x0)
+        assert torch.equal(*predictions["cfg++.c"].logits)
+
+    copies = plugin(
+        start=lambda self, run: run.ask_for_rows(2), select=lambda self: torch.tensor([[1, 1]])
+    )
+    options = {"guidance": ["cfg++", copies], "n": 1, "steps": 3, "observers": [observe]}
+    assert len(list(guidekit.sample(model=exact, **options))) == 1

@@ -8,7 +8,9 @@ import torch
 import guidekit
 from exact import GIVEN_LABEL, SENTENCES, TABLE, TOKENS, branches_at, mean, shares, traced
 from guidekit.diffusion.continuous import noise
-from guidekit.diffusion.continuous.update import Level, ddim
+from guidekit.diffusion.continuous.prediction import EmbeddingPrediction
+from guidekit.diffusion.continuous.update import ddim
+from guidekit.diffusion.level import Level
 
 MANY = {"n": 3000, "batch_size": 3000, "steps": 64}
 
@@ -47,7 +49,9 @@ def reference_shares(levels, scale):
 @pytest.mark.parametrize("scale", [3, -2])
 def test_guided_samples_match_the_articles_equation(exact, scale):
     found = shares(guidekit.sample("glad", model=exact, scale=scale, **MANY))
-    assert found == pytest.approx(reference_shares(exact.levels(64), scale), abs=0.035)
+    assert found == pytest.approx(
+        reference_shares(guidekit.sample(model=exact, **MANY).run.levels, scale), abs=0.035
+    )
     assert (found[0] - GIVEN_LABEL[0, 0]) * scale > 0.1
 
 
@@ -103,7 +107,7 @@ def test_a_method_at_rest_asks_for_no_second_pass(exact, options, passes):
 def test_the_update_keeps_the_marginal_of_a_known_x0(eta):
     now, after, x0 = Level.at(1), Level.at(2), torch.full((100_000,), 0.7)
     x_t = now.alpha * x0 + now.sigma * torch.randn(100_000, generator=torch.manual_seed(0))
-    move = ddim(x_t, guidekit.Prediction(x0, x0), now, after, eta)
+    move = ddim(x_t, EmbeddingPrediction(x0, x0), now, after, eta)
     assert move.mean.mean() == pytest.approx(after.alpha * 0.7, abs=0.01)
     assert move.mean.var() + move.deviation**2 == pytest.approx(after.sigma**2, rel=0.02)
 

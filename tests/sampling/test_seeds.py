@@ -1,5 +1,4 @@
 import json
-from copy import copy
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +7,7 @@ import torch
 
 import guidekit
 from exact import traced
+from guidekit.models.statistics import clear_targets
 from guidekit.sampling import noise
 
 
@@ -74,10 +74,11 @@ def test_a_bare_label_stands_for_real_targets_and_weights_for_themselves(bundled
 
 @pytest.mark.parametrize(("count", "kept"), [(10, 16), (25, 16), (50, 8), (100, 4)])
 def test_a_bare_label_takes_a_quarter_of_its_texts_or_a_sixteenth_of_all(bundled, count, kept):
-    model, about = copy(bundled), bundled.statistics["sentence"]
-    model.statistics = {"sentence": replace(about, counts={"joy": count, "anger": 100 - count})}
+    about = bundled.statistics["sentence"]
+    statistics = {"sentence": replace(about, counts={"joy": count, "anger": 100 - count})}
     clearest = [target["joy"] for target in about.targets["joy"][-kept:]]
-    assert [v[1] for v in model.clear_targets("joy")] == pytest.approx(clearest, abs=1e-4)
+    targets = clear_targets(statistics, bundled.labels, "joy", "sentence")
+    assert [vector[1] for vector in targets] == pytest.approx(clearest, abs=1e-4)
 
 
 def test_bf16_leaves_the_state_and_the_logits_in_fp32(bundled):

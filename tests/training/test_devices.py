@@ -12,7 +12,7 @@ import guidekit
 from exact import traced
 from guidekit.support.devices import uses_bf16
 from guidekit.training.loop import Trainer
-from operations import WAITING, Operations
+from operations import WAITING, recording
 from toy import share_right
 
 
@@ -109,14 +109,14 @@ def test_a_model_compiled_and_trained_on_a_gpu_steers_on_a_cpu(toy, tmp_path):
 
 @pytest.mark.parametrize("preset", ["tiny", "paper"])
 def test_no_training_step_reads_a_value_back_from_the_device(toy, tmp_path, monkeypatch, preset):
-    step, called = Trainer.step, set()
+    step, called = Trainer.step, []
 
     def watched(trainer):
-        with Operations(called):
+        with recording(called):
             return step(trainer)
 
     monkeypatch.setattr(Trainer, "step", watched)
     config = {"model": {"width": 16, "heads": 1, "layers": 1}}
     guidekit.train(toy.corpus, tmp_path / "m", preset=preset, config=config, steps=4)
     assert "_fused_adamw_" in called
-    assert not called & WAITING
+    assert not WAITING.intersection(called)

@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 import guidekit
+from guidekit.support.devices import should_compile
 from guidekit.support.files import locked
 from guidekit.training.loop import Trainer
 from toy import write_csv
@@ -101,3 +102,30 @@ def test_nothing_is_overwritten_or_changed_unasked(cli, run, toy, tmp_path):
     assert (folder / CHECKPOINT).read_bytes() == before
     (folder / CHECKPOINT).unlink()
     cli.refuses("no checkpoint to resume", *command)
+
+
+def test_a_run_that_dies_before_its_first_save_is_resumed_as_it_was_started(toy, monkeypatch):
+    options = {"init": toy.model, "steps": 3, "seed": 5, "config": {"training": {"ema": 0.5}}}
+    guidekit.train(toy.csv, "whole", **options)
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(Trainer, "step", lambda trainer: sys.exit())
+        guidekit.train(toy.csv, "broken", **options)
+    guidekit.train(toy.csv, "broken", resume=True)
+    assert guidekit.load_model("whole").digest == guidekit.load_model("broken").digest
+
+
+def test_compiling_with_no_compiler_is_one_line_if_asked_and_skipped_if_not(cli, run, monkeypatch):
+    monkeypatch.setattr("torch._inductor.config.cpp.cxx", ("no-such-compiler",))
+    monkeypatch.setattr("torch.utils._triton.has_triton", lambda: False)
+    Path("c.toml").write_text("[training]\ncompile = true\n")
+    cli.refuses("compiling needs a C++ compiler", *run[1], "--config", "c.toml", "--device", "cpu")
+    assert not should_compile(torch.device("cuda"), None)
+
+
+def test_training_works_after_the_caller_has_made_an_accelerator(toy):
+    script = (
+        "import sys, accelerate, guidekit; accelerate.Accelerator();"
+        "guidekit.train(sys.argv[1], 'm', preset='tiny', steps=1)"
+    )
+    subprocess.run([sys.executable, "-c", script, toy.corpus], check=True)
+    assert Path("m", CHECKPOINT).exists()

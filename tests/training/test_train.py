@@ -1,5 +1,7 @@
 import json
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -7,7 +9,10 @@ from safetensors.torch import load_file
 import guidekit
 from guidekit import GuidekitError
 from guidekit.diffusion.continuous.objectives import end_to_end_loss
+from guidekit.training.config import TrainConfig
+from guidekit.training.loop import row_weights
 from guidekit.training.muon import orthogonalised
+from guidekit.training.state import read_checkpoint_header
 from toy import NOUNS, share_right, write_csv
 
 
@@ -121,3 +126,24 @@ def test_a_judge_is_fitted_and_loaded(toy, scorers, tmp_path):
         ["The pan is near the oven.", "The moon is near the star."]
     )
     assert scores.argmax(1).tolist() == [0, 1]
+
+
+def test_a_new_label_starts_with_no_effect(toy, tmp_path):
+    data = write_csv(tmp_path / "new.csv", nouns={"new": NOUNS["kitchen"], "space": NOUNS["space"]})
+    frozen = {"training": {"learning_rate": 0, "muon_rate": 0}}
+    guidekit.train(data, "m", init=toy.model, config=frozen, steps=1)
+    guided, unguided = (guidekit.sample("new", model="m", guidance=x) for x in ("cfg", "none"))
+    assert [sample.text for sample in guided] == [sample.text for sample in unguided]
+
+
+def test_warm_up_fits_a_short_run(toy):
+    folder = guidekit.train(toy.corpus, "m", init=toy.model, steps=8, max_minutes=0).folder
+    config = TrainConfig(**read_checkpoint_header(folder, "model")["recipe"]["training"])
+    assert max(map(config.rate, range(8))) == 1
+
+
+def test_rows_come_more_often_for_a_rare_or_a_clear_label():
+    labels = np.array([[0.6, 0.4], [0.9, 0.1], [0.6, 0.4], [0.4, 0.6]])
+    split = SimpleNamespace(labels=labels, units=np.zeros(4), tokens=range(10**9))
+    weights = row_weights(split, TrainConfig(balance=1, clarity=2))
+    assert weights / weights[0] == pytest.approx([1, 2.25, 1, 3])

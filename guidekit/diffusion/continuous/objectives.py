@@ -1,9 +1,51 @@
-"""Training objectives. Each gives a loss for each token."""
+"""Training objectives of the continuous process. Each gives a loss for each token."""
 
+import math
+from typing import TYPE_CHECKING
+
+import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, embedding
 
-from guidekit.diffusion.prediction import closeness
+from guidekit.diffusion.continuous.noise import alpha_sigma, noised
+from guidekit.diffusion.continuous.prediction import closeness
+from guidekit.diffusion.process import dropped_labels
+from guidekit.diffusion.randomness import Randomness
+
+if TYPE_CHECKING:
+    from guidekit.models.denoiser import Denoiser
+    from guidekit.training.config import TrainConfig
+
+
+def denoising_loss(
+    network: "Denoiser", tokens: Tensor, labels: Tensor, random: Randomness, config: "TrainConfig"
+) -> Tensor:
+    """Noise each row to a level of its own, and score the network's guess of the clean text."""
+    table = network.embeddings()
+    x0 = embedding(tokens, table)
+    if not network.has_logits:  # Diffusion-LM's x0 is the embedding plus a little noise
+        _, least_sigma = alpha_sigma(network.ratio(x0.new_ones(1)))
+        x0 = x0 + least_sigma * random.normal(*x0.shape)
+
+    even = random.spread(len(tokens))
+    focus = config.focus if network.training else 0
+    ratio = network.ratio(even + focus * (math.tau * even).sin() / math.tau)
+    x_t = noised(x0, ratio, random.normal(*x0.shape))
+    condition = dropped_labels(labels, config.condition_dropout, random)
+    known = _given_tokens(tokens, config.infill, random)
+
+    previous = torch.zeros_like(x0)
+    if random.host.random() < config.self_conditioning:
+        with torch.no_grad(), _uncached_autocast(tokens.device):
+            previous = network.x0(network(x_t, ratio, condition, previous, known), x_t, ratio)
+
+    features = network(x_t, ratio, condition, previous, known)
+    if network.has_logits:
+        losses = token_loss(network.logits(features, x_t, ratio), tokens)
+    else:
+        last_alpha, _ = alpha_sigma(network.ratio(x0.new_zeros(1)))
+        losses = end_to_end_loss(network.x0(features, x_t, ratio), x0, tokens, table, last_alpha)
+    return losses * (known < 0)
 
 
 def token_loss(logits: Tensor, tokens: Tensor) -> Tensor:
@@ -23,3 +65,21 @@ def end_to_end_loss(
     rounding = token_loss(closeness(x0, embeddings), tokens)
     prior = (last_alpha * x0).square().mean(-1)
     return error + rounding + prior
+
+
+def _given_tokens(tokens: Tensor, share: float, random: Randomness) -> Tensor:
+    """In a share of the rows, give the tokens of a prefix, outside a gap, or scattered about."""
+    rows, length = tokens.shape
+    place = (torch.arange(length, device=tokens.device) + 0.5) / length
+    chosen, kind, a, b = random.uniform(4, rows, 1)
+    prefix = place < a
+    outside = (place < a.minimum(b)) | (place > a.maximum(b))
+    scattered = random.uniform(rows, length) < a
+    given = torch.where(kind < 1 / 3, prefix, torch.where(kind < 2 / 3, outside, scattered))
+    return torch.where(given & (chosen < share), tokens, -1)
+
+
+def _uncached_autocast(device: torch.device) -> torch.autocast:
+    """Autocast would keep the casts of a pass without gradients for the pass that needs them."""
+    enabled = torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, torch.bfloat16, enabled=enabled, cache_enabled=False)

@@ -2,28 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self
 
 from torch import Tensor
 
+from guidekit.diffusion.level import Level
 from guidekit.diffusion.prediction import Prediction
-
-
-@dataclass(frozen=True)
-class Level:
-    """x_t = alpha·x0 + sigma·noise."""
-
-    alpha: float
-    sigma: float
-
-    @classmethod
-    def at(cls, ratio: float) -> Self:
-        sigma = (1 + ratio**2) ** -0.5
-        return cls(ratio * sigma, sigma)
-
-    @property
-    def ratio(self) -> float:
-        return self.alpha / self.sigma
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,9 @@ class Auto(Guidance):
     """
 
     name = "auto"
-    scale: float = option(2.5, "1 is plain conditioning")
-    model: str | None = option(None, "an earlier checkpoint with the same embeddings")
+    processes = ("continuous", "masked")
+    scale: float = option(2.5, "1 is plain conditioning", by_process={"masked": 1.5})
+    model: str | None = option(None, "an earlier checkpoint that can read the same state")
     skip: tuple[int, ...] = option((), "layers to skip, counted from 0", low=0)
     forget: bool = option(False, "give it no self-conditioning")
 
@@ -19,7 +20,9 @@ class Auto(Guidance):
         self.weak = run.model if self.model is None else run.load_partner(self.model)
         if self.weak.labels != run.model.labels:
             raise GuidekitError(f"{self.model} has other labels than {run.model.name}")
-        if max(self.skip, default=0) >= self.weak.layers:
+        if not self.weak.layers and not self.model:
+            raise GuidekitError(f"{self.weak.name} has no layers to skip; give model=")
+        if max(self.skip, default=-1) >= self.weak.layers:
             raise GuidekitError(f"skip must name layers from 0 to {self.weak.layers - 1}")
         if self.forget and not self.weak.self_conditioned:
             raise GuidekitError("forget needs a model that was trained with self-conditioning")

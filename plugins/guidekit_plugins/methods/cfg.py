@@ -1,21 +1,21 @@
-"""Ho and Salimans, 2207.12598.
-
-Mixing logits: Schiff et al., 2412.10193. Rescaling: Lin et al., 2305.08891.
-"""
+"""Ho and Salimans, 2207.12598. On logits: Schiff et al., 2412.10193. Rescaling: 2305.08891."""
 
 from typing import Literal
 
 from torch import Tensor
 
-from guidekit import Branch, Guidance, Prediction, Step, option
+from guidekit import Branch, Guidance, GuidekitError, Prediction, Run, Step, option
 
 
 class CFG(Guidance):
     """Classifier-free guidance: u + s·(c − u)."""
 
     name = "cfg"
-    scale: float | None = option(None, "0 is unconditional, 1 is plain; 3, or 1.5 on logits")
-    space: Literal["x0", "logits"] = option("x0", "what is mixed")
+    processes = ("continuous", "masked")
+    scale: float | None = option(
+        None, "0 is u, 1 is c; 3, or 1.5 on logits", by_process={"masked": 2}
+    )
+    space: Literal["x0", "logits"] = option("x0", "what is mixed; one and the same if masked")
     rescale: float = option(0.0, "share of the way back to c's deviation", low=0, high=1)
     memory: Literal["guided", "own", "none"] = option("guided", "u's self-conditioning")
 
@@ -23,12 +23,12 @@ class CFG(Guidance):
         if self.scale is None:
             self.scale = 3.0 if self.space == "x0" else 1.5  # mixed logits break down sooner
 
-    def _scale_at(self, step: Step) -> float:
-        assert self.scale is not None
-        return step.scale(self.scale)
+    def start(self, run: Run) -> None:
+        if self.rescale and run.process != "continuous":
+            raise GuidekitError("rescale is for the continuous process")
 
     def branches(self, step: Step) -> dict[str, Branch]:
-        s = self._scale_at(step)
+        s = step.scale(self.scale or 0)
         if s == 1:
             return {}  # the loop makes the plain conditional prediction
         if s == 0 and not self.rescale:
@@ -38,7 +38,7 @@ class CFG(Guidance):
     def combine(self, step: Step, predictions: dict[str, Prediction]) -> Prediction:
         if "c" not in predictions:
             return predictions["u"]
-        c, u, s = predictions["c"], predictions["u"], self._scale_at(step)
+        c, u, s = predictions["c"], predictions["u"], step.scale(self.scale or 0)
         if self.space == "logits":
             guided = c.with_logits(u.logits + s * (c.logits - u.logits))
         else:

@@ -7,6 +7,7 @@ class CFGPlusPlus(Guidance):
     """Step toward the guided x0, and take the noise direction from the unconditional one."""
 
     name = "cfg++"
+    processes = ("continuous",)
     scale: float = option(0.5, "λ, in u + λ·(c − u)", low=0, high=1)
 
     def branches(self, step: Step) -> dict[str, Branch]:

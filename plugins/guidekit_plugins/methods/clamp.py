@@ -7,6 +7,7 @@ class Clamp(Guidance):
     """Replace x0 by the nearest embedding."""
 
     name = "clamp"
+    processes = ("continuous",)
     scale: float = option(1.0, "share of the way to the embedding", low=0, high=1)
     after: float = option(0.5, "the progress from which it acts", low=0, high=1)
 

@@ -1,45 +1,64 @@
-"""Dhariwal and Nichol, 2105.05233, with the repeated updates of Li et al., 2205.14217."""
+"""Continuous: Dhariwal and Nichol, 2105.05233, with the repeated updates of Li et al., 2205.14217.
+
+Masked: D-CBG in its Taylor form (Schiff et al., 2412.10193).
+"""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from guidekit import Guidance, GuidekitError, Move, Run, Step, load_classifier, option
+from guidekit import Guidance, GuidekitError, Move, Prediction, Run, Step, load_classifier, option
+from guidekit_plugins.methods._targets import ScorerTarget
 
 
 class ClassifierGuidance(Guidance):
-    """Gradient steps on the state that raise log p(target | state) under a noisy classifier.
+    """Follow the gradient of log p(target | state) under a noisy classifier.
 
     Alone, it steers the unconditional model. It can be given twice, and on top of cfg.
     """
 
     name = "classifier"
-    scale: float = option(4.0, "multiplies the gradient; 0 is off")
-    gain: float = option(20.0, "multiplies the scale; with both at 1, a step is Bayes' rule", low=0)
+    processes = ("continuous", "masked")
+    scale: float = option(4.0, "multiplies the gradient; 0 is off", by_process={"masked": 3})
+    gain: float = option(
+        20.0,
+        "multiplies the scale; with both at 1, a step is Bayes' rule",
+        low=0,
+        by_process={"masked": 1},
+    )
     path: str = option("builtin", "a folder from train-classifier")
     target: str | None = option(None, "its own target, in place of the text's")
-    updates: int = option(1, "gradient steps after each denoising step", low=1, high=100)
-    tie: float = option(0.0, "pull toward the step's mean", low=0, high=1)
+    updates: int = option(
+        1, "continuous: gradient steps after each denoising step", low=1, high=100
+    )
+    tie: float = option(0.0, "continuous: pull toward the step's mean", low=0, high=1)
 
     def start(self, run: Run) -> None:
+        if run.process != "continuous" and (self.updates > 1 or self.tie):
+            raise GuidekitError("updates and tie are for the continuous process")
         run.withhold_label()
-        self.network = load_classifier(self.path, run.model)
-        self.fixed = None if self.target is None else self.network.condition(self.target)
-        ours, theirs = ([x.casefold() for x in y.labels] for y in (self.network, run.model))
-        if self.fixed is None and sorted(ours) != sorted(theirs):
-            labels = ", ".join(self.network.labels)
-            raise GuidekitError(f"its labels are not the model's; give target=, one of {labels}")
-        order = [theirs.index(label) for label in ours if label in theirs]
-        self.order = torch.tensor(order, device=run.model.device)
+        self.network: Any = load_classifier(self.path, run.model)
+        self.wanted = ScorerTarget(run, self.network.labels, self.target)
+
+    def edit_prediction(self, step: Step, prediction: Prediction) -> Prediction | None:
+        """Masked: weigh each token by the target's probability with it in place, to first order."""
+        strength = step.weight * self.gain * self.scale
+        if step.process != "masked" or not strength:
+            return None
+        effects = self.network.token_effects(step.x_t, self.wanted.of(step), step.places)
+        step.count_pass("classifier")
+        return prediction.with_x0(prediction.x0 + strength * effects)
 
     def edit_state(self, step: Step, state: Tensor, move: Move) -> Tensor | None:
+        """Continuous: gradient steps on the new state."""
         strength = self.gain * self.scale
-        if step.last or not step.weight * strength:
+        if step.process != "continuous" or step.last or not step.weight * strength:
             return None
-        target = step.condition[:, self.order] if self.fixed is None else self.fixed
         for _ in range(self.updates):
             with torch.enable_grad():
                 x = state.detach().requires_grad_()
-                fit = target * self.network.log_probabilities(x, step.next_level)
+                fit = self.wanted.of(step) * self.network.log_probabilities(x, step.next_level)
                 (gradient,) = torch.autograd.grad(fit.sum(), x)
             step.count_pass("classifier")
             pull = strength * move.variance * gradient - self.tie * (state - move.mean)

@@ -1,24 +1,42 @@
 """Infilling, as in Li et al., 2205.14217. It stands behind --prompt and --template."""
 
 import re
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from guidekit import Guidance, GuidekitError, Prediction, Run, Step, option
+from guidekit import Guidance, GuidekitError, Run, option
 
-# A free position is marked by what it may hold: any whole characters, or the start of a word.
-_ANY, _AFTER_SPACE, _NO_SPACE = -1, -2, -3
-_PATTERNS = (r" ?\S+", r" [^\W_]\S*", r"[^\W_]\S*")
-_GAP = re.compile(r"( ?)_{3,}(\d*)")
+# A free place is marked by what it may hold. One at the end of the text may also end it.
+_ANY, _AFTER_SPACE, _NO_SPACE, _AT_THE_END = -1, -2, -3, -4
+# The text of such a token. A continuous model rounds to any token, so its rules are stricter.
+_PATTERNS = {
+    "continuous": (r" ?\S+", r" [^\W_]\S*", r"[^\W_]\S*", r" ?\S+"),
+    "masked": (r".*", r"\s.*", r"\S.*", r".*"),
+}
+_GAP = re.compile(r"(?P<space> ?)_{3,}(?P<size>\d*)")
 _MOST_CHARACTERS = 10_000
+# A prompt leaves room for a clause, or for a sentence if it has ended one.
+_ROOM_FOR_A_CLAUSE, _ROOM_FOR_A_SENTENCE = 2, 6
+_MOST_EXTRA = 3  # tokens by which an open gap grows, on a model that knows no real lengths
+
+
+@dataclass(frozen=True)
+class _Gap:
+    """`size` is None for an open gap. `then` is the given text that follows it."""
+
+    after_space: bool
+    size: int | None
+    then: str
 
 
 class Infill(Guidance):
     """Hold given words in place, and generate the rest."""
 
     name = "infill"
+    processes = ("continuous", "masked")
     example = "template=Tom ___ the ___."
     prompt: str | None = option(None, "the text's beginning")
     template: str | None = option(None, "a text with gaps: ___, or ___3 for three tokens")
@@ -35,61 +53,93 @@ class Infill(Guidance):
             raise GuidekitError("the template has no gap; mark one with ___")
 
     def start(self, run: Run) -> None:
-        self.run, model = run, run.model
-        self.tokens, self.open_gaps = self._parsed(run)
-        limit = run.settings.length or model.max_length
-        if len(self.tokens) > limit:
-            raise GuidekitError(
-                f"the text needs {len(self.tokens)} tokens, and the limit is {limit}"
-            )
-        if not self.open_gaps and run.settings.length not in (None, len(self.tokens)):
-            raise GuidekitError(f"the template fixes the length at {len(self.tokens)} tokens")
-        pieces = model.tokenizer.decode_batch([[token] for token in range(len(model.embeddings))])
-        whole = [piece if piece.isprintable() and "\ufffd" not in piece else "" for piece in pieces]
-        allowed = [[bool(re.fullmatch(rule, piece)) for piece in whole] for rule in _PATTERNS]
-        self.allowed = torch.tensor(allowed, device=model.device)
-        run.give_tokens(self._layout)
+        self.run = run
+        self.shortest, self.open_gaps = self._shortest_layout()
+        needed, limit = len(self.shortest), run.settings.length or run.model.max_length
+        if needed > limit:
+            raise GuidekitError(f"the text needs {needed} tokens, and the limit is {limit}")
+        if not self.open_gaps and run.settings.length not in (None, needed):
+            raise GuidekitError(f"the template fixes the length at {needed} tokens")
+        run.give_tokens(self._layout, _allowed_tokens(run))
 
-    def _parsed(self, run: Run) -> tuple[list[int], list[int]]:
-        """The shortest layout, and the places after which it may grow."""
-        first, *rest = (
-            _GAP.split(self.template.strip())
-            if self.template
-            else [str(self.prompt).strip(), " ", "", ""]
-        )
-        tokens, open_gaps = run.model.encode(first) if first else [], []
-        for space, digits, after in zip(rest[::3], rest[1::3], rest[2::3], strict=True):
-            if digits and not 0 < int(digits[:9]) <= run.model.max_length:
-                raise GuidekitError(f"a gap has from 1 to {run.model.max_length} tokens")
-            tokens += [_AFTER_SPACE if space or not tokens else _NO_SPACE]
-            tokens += [_ANY] * (int(digits or 1) - 1)
-            open_gaps += [] if digits else [len(tokens)]
-            tokens += run.model.encode(after, after_space=False)
+    def _parts(self) -> tuple[str, list[_Gap]]:
+        """The text before the first gap, and the gaps. A prompt has one open gap at its end."""
+        if self.template is None:
+            return str(self.prompt).strip(), [_Gap(after_space=True, size=None, then="")]
+        text = self.template.strip()
+        found = list(_GAP.finditer(text))
+        ends = [match.start() for match in found[1:]] + [len(text)]
+        gaps = [
+            _Gap(
+                after_space=bool(match["space"]),
+                size=int(match["size"][:9]) if match["size"] else None,
+                then=text[match.end() : end],
+            )
+            for match, end in zip(found, ends, strict=True)
+        ]
+        return text[: found[0].start()], gaps
+
+    def _shortest_layout(self) -> tuple[list[int], list[int]]:
+        """The tokens with each open gap at one token, and the places where those may grow."""
+        model, (beginning, gaps) = self.run.model, self._parts()
+        spaced_start = model.codec.starts_after_space(self.run.has_context)
+        tokens = model.encode(beginning, after_space=spaced_start) if beginning else []
+        open_gaps = []
+        for gap in gaps:
+            if gap.size is not None and not 0 < gap.size <= model.max_length:
+                raise GuidekitError(f"a gap has from 1 to {model.max_length} tokens")
+            if not tokens:
+                tokens.append(_AFTER_SPACE if spaced_start else _ANY)
+            else:
+                tokens.append(_AFTER_SPACE if gap.after_space else _NO_SPACE)
+            tokens += [_ANY] * ((gap.size or 1) - 1)
+            if gap.size is None:
+                open_gaps.append(len(tokens))
+            tokens += model.encode(gap.then, after_space=False)
         return tokens, open_gaps
 
     def _layout(self, rng: np.random.Generator) -> list[int]:
-        tokens = list(self.tokens)
+        tokens = list(self.shortest)
         if self.open_gaps:
-            # A prompt leaves room for a clause, or for a sentence if it has ended one.
-            room = 0 if self.prompt is None else 6 if self.prompt.strip()[-1] in ".!?" else 2
-            spare = self.run.draw_length(rng, len(tokens) + room) - len(tokens)
+            spare = self._length(rng) - len(tokens)
             for place in sorted(rng.choice(self.open_gaps, spare), reverse=True):
                 tokens.insert(place, _ANY)
+        place = len(tokens) - 1
+        while place >= 0 and tokens[place] == _ANY:
+            tokens[place] = _AT_THE_END
+            place -= 1
         return tokens
 
-    def edit_prediction(self, step: Step, prediction: Prediction) -> Prediction:
-        assert step.known is not None
-        table, x0, known = step.model.embeddings, prediction.x0, step.known
-        if step.last:
-            allowed = self.allowed[(-known - 1).clamp(min=0)]
-            x0 = table[torch.cdist(x0, table).where(allowed, torch.inf).argmin(-1)]
-        return prediction.with_x0(x0.where(known[..., None] < 0, table[known.clamp(min=0)]))
+    def _length(self, rng: np.random.Generator) -> int:
+        run, least = self.run, len(self.shortest)
+        if run.unit is None and self.prompt is not None:
+            return run.draw_length(rng, least - 1 + run.model.default_length)
+        if run.unit is None and not run.settings.length:
+            extra = rng.integers(_MOST_EXTRA + 1, size=len(self.open_gaps)).sum()
+            return min(least + int(extra), run.model.max_length)
+        if self.prompt is not None:
+            ended = self.prompt.strip()[-1] in ".!?"
+            least += _ROOM_FOR_A_SENTENCE if ended else _ROOM_FOR_A_CLAUSE
+        return run.draw_length(rng, least)
 
-    def edit_state(self, step: Step, state: Tensor) -> Tensor:
-        assert step.known is not None
-        level, given = step.next_level, step.model.embeddings[step.known.clamp(min=0)]
-        held = level.alpha * given + level.sigma * step.normal("infill", *state.shape[1:])
-        return state.where(step.known[..., None] < 0, held)
+
+def _allowed_tokens(run: Run) -> Tensor:
+    """A (marks, vocabulary) mask of what each kind of free place may hold."""
+    codec = run.model.codec
+    pieces = codec.pieces
+    if run.process == "continuous":
+        pieces = [
+            piece if piece.isprintable() and "\ufffd" not in piece else "" for piece in pieces
+        ]
+        vocabulary = len(pieces)
+    else:
+        vocabulary = run.model.x0_size
+    pieces = (pieces + [""] * vocabulary)[:vocabulary]
+    rules = [re.compile(pattern, re.DOTALL) for pattern in _PATTERNS[run.process]]
+    allowed = torch.tensor([[bool(rule.fullmatch(piece)) for piece in pieces] for rule in rules])
+    # A text that ended early would lose the given words that follow.
+    allowed[:-1, [token for token in codec.end_tokens if token < vocabulary]] = False
+    return allowed.to(run.model.device)
 
 
 def guidance_methods() -> list[type[Guidance]]:

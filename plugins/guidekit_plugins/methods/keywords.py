@@ -3,17 +3,20 @@
 import torch
 from torch import Tensor
 
-from guidekit import Branch, Guidance, GuidekitError, Move, Run, Step, option
+from guidekit import MASK, Branch, Guidance, GuidekitError, Move, Prediction, Run, Step, option
+
+_RULED_OUT = -40.0  # the log-probability of a token at a place that holds another
 
 
 class Keywords(Guidance):
-    """Follow the gradient of the log-probability that words appear in the text, or do not."""
+    """Raise the probability that words appear in the text, or do not."""
 
     name = "keywords"
+    processes = ("continuous", "masked")
     example = "words=dog,avoid=the"
     words: tuple[str, ...] = option((), "words that should appear")
     avoid: tuple[str, ...] = option((), "words that should not")
-    scale: float = option(4.0, "multiplies the gradient; 0 is off")
+    scale: float = option(4.0, "multiplies the push; 0 is off", by_process={"masked": 1})
 
     def validate(self) -> None:
         if not (given := self.words + self.avoid) or not all(word.strip() for word in given):
@@ -24,17 +27,48 @@ class Keywords(Guidance):
         self.unwanted = [run.model.encode(word.strip()) for word in self.avoid]
         if max(map(len, self.wanted), default=0) > (run.settings.length or run.model.max_length):
             raise GuidekitError("one of the words has more tokens than a whole text")
+        run.predict_everywhere()
 
     def edit_state(self, step: Step, state: Tensor, move: Move) -> Tensor | None:
-        if step.last or not step.weight * self.scale:
+        """Continuous: a step along the gradient."""
+        if step.process != "continuous" or step.last or not step.weight * self.scale:
             return None
         with torch.enable_grad():
             x = step.x_t.detach().requires_grad_()
             log_p = step.predict(Branch(step.condition), x).logits.log_softmax(-1)
-            fit = sum((log_present(log_p, span) for span in self.wanted), log_p[:, 0, 0] * 0)
-            fit = sum((log_absent(log_p, span) for span in self.unwanted), fit)
-            (gradient,) = torch.autograd.grad(fit.sum(), x)
+            (gradient,) = torch.autograd.grad(log_fit(log_p, self.wanted, self.unwanted).sum(), x)
         return state + step.weight * self.scale * move.variance * gradient
+
+    def edit_prediction(self, step: Step, prediction: Prediction) -> Prediction | None:
+        """Masked: Bayes' rule. Weigh each token by the chance of success with it in place."""
+        if step.process != "masked" or not step.weight * self.scale:
+            return None
+        # Only the words' tokens matter. All others are alike, and share one last column.
+        tokens = sorted({token for span in self.wanted + self.unwanted for token in span})
+        other = len(tokens)
+        column = step.x_t.new_full((prediction.x0.shape[-1],), other)
+        column[tokens] = torch.arange(other, device=column.device)
+        wanted, unwanted = (
+            [[tokens.index(token) for token in span] for span in spans]
+            for spans in (self.wanted, self.unwanted)
+        )
+
+        certain = _RULED_OUT * (1 - torch.eye(other + 1, device=column.device)[:, :other])
+        masked = (step.x_t == MASK)[..., None]
+        log_p = prediction.x0[..., tokens].where(masked, certain[column[step.x_t]])
+
+        # (rows, place that is tried, column that is tried there, length, tokens)
+        tried = torch.eye(step.length, dtype=torch.bool, device=column.device)[:, None, :, None]
+        trials = torch.where(tried, certain[:, None], log_p[:, None, None])
+        chances = log_fit(trials.flatten(0, 2), wanted, unwanted).view(trials.shape[:3])
+        return prediction.with_x0(prediction.x0 + step.weight * self.scale * chances[..., column])
+
+
+def log_fit(log_p: Tensor, wanted: list[list[int]], unwanted: list[list[int]]) -> Tensor:
+    """(rows,) log-probability that all wanted spans appear, and no unwanted one."""
+    terms = [log_present(log_p, span) for span in wanted]
+    terms += [log_absent(log_p, span) for span in unwanted]
+    return torch.stack(terms).sum(0)
 
 
 def log_at_each_place(log_p: Tensor, span: list[int]) -> Tensor:

@@ -1,24 +1,36 @@
 """Negation, as in Liu et al., 2206.01714."""
 
-from guidekit import Branch, Guidance, Prediction, Run, Step, option
+from guidekit import Branch, Guidance, GuidekitError, Prediction, Run, Step, option
 
 
 class Negative(Guidance):
-    """Classifier-free guidance that also steers away from a target: u + s·(c − u) − f·w·(n − u)."""
+    """Classifier-free guidance that also steers away from n: u + s·(c − u) − f·w·(n − u)."""
 
     name = "negative"
+    processes = ("continuous", "masked")
     example = "avoid=sadness"
-    avoid: str = option(..., "a label, or weights as in anger=0.5/sadness=0.5")
-    scale: float = option(3.0, "s, as in cfg")
-    strength: float = option(2.0, "w, the push away")
+    avoid: str | None = option(None, "a label, or weights as in anger=0.5/sadness=0.5")
+    context: str | None = option(None, "a context to steer away from, on a masked model")
+    scale: float = option(3.0, "s, as in cfg", by_process={"masked": 2})
+    strength: float = option(2.0, "w, the push away", by_process={"masked": 0.5})
+
+    def validate(self) -> None:
+        if self.avoid is None and not (self.context or "").strip():
+            raise GuidekitError(
+                "the option avoid is needed, or context, as in negative:avoid=anger"
+            )
 
     def start(self, run: Run) -> None:
-        self.avoided = run.model.condition(self.avoid)
+        if self.context and run.process != "masked":
+            raise GuidekitError("context is for the masked process")
+        label = None if self.avoid is None else run.model.condition(self.avoid)
+        # n differs from u only in what is avoided, so it does not see the text's own context.
+        self.avoided = Branch(label, context=(self.context or "").strip() or False)
 
     def branches(self, step: Step) -> dict[str, Branch]:
         if not step.weight:
             return {}
-        return {"c": Branch(step.condition), "u": Branch(None), "n": Branch(self.avoided)}
+        return {"c": Branch(step.condition), "u": Branch(None), "n": self.avoided}
 
     def combine(self, step: Step, predictions: dict[str, Prediction]) -> Prediction:
         c, u, n = (predictions[name].x0 for name in "cun")

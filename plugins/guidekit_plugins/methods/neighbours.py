@@ -9,6 +9,7 @@ class Neighbours(Guidance):
     """Blend x0 with the mean of its k nearest embeddings, weighted by closeness."""
 
     name = "neighbours"
+    processes = ("continuous",)
     scale: float = option(0.2, "share of the way to that mean", low=0, high=1)
     k: int = option(8, "embeddings in the mean", low=1, high=256)
     width: float = option(0.1, "weights are exp(−distance² / width)", low=1e-6)

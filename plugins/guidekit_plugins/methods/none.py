@@ -4,9 +4,10 @@ from guidekit import Branch, Guidance, Prediction, Run
 
 
 class Unconditional(Guidance):
-    """No steering: the denoiser never sees the label."""
+    """No steering: the denoiser sees neither the label nor the context."""
 
     name = "none"
+    processes = ("continuous", "masked")
 
     def start(self, run: Run) -> None:
         run.withhold_label()

@@ -1,5 +1,7 @@
 """Feynman-Kac steering with the difference potential (Singhal et al., 2501.06848)."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -13,6 +15,7 @@ from guidekit import (
     load_judge,
     option,
 )
+from guidekit_plugins.methods._targets import ScorerTarget
 
 
 class Particles(Guidance):
@@ -22,41 +25,45 @@ class Particles(Guidance):
     """
 
     name = "particles"
+    processes = ("continuous", "masked")
     k: int = option(4, "rows for each text", low=1, high=256)
     scale: float = option(100.0, "multiplies the reward; 0 is off", low=0)
     every: int = option(4, "steps between resamplings; 0 is best-of-k", low=0)
     path: str = option("builtin", "the classifier that scores the rows")
     judge: str | None = option(None, "a judge in its place; measure the result with another")
+    target: str | None = option(None, "its own target, in place of the text's")
 
     def start(self, run: Run) -> None:
-        if self.every and not run.settings.eta:
+        if self.every and run.settings.eta == 0:
             raise GuidekitError("copies never part at eta 0; raise --eta, or set every=0")
         run.ask_for_rows(self.k)
+        run.predict_everywhere()
         self.load(run)
 
     def load(self, run: Run) -> None:
-        model, clean = run.model, run.levels[-1]
+        self.scorer: Any
         if self.judge:
-            judge = self.scorer = load_judge(self.judge, device=str(model.device))
-            self.score = lambda tokens: judge.score(model.decode(tokens)).to(model.device)
+            self.scorer = load_judge(self.judge, device=str(run.model.device))
         else:
-            network = self.scorer = load_classifier(self.path, model)  # type: ignore[assignment]
-            states = clean.alpha * model.embeddings
-            self.score = lambda tokens: network.log_probabilities(states[tokens], clean).exp()
-        self.order = self.scorer.places(model.labels, "the model")
+            self.scorer = load_classifier(self.path, run.model)
+        self.wanted = ScorerTarget(run, self.scorer.labels, self.target)
 
     def reward(self, step: Step, tokens: Tensor) -> Tensor:
         """One number for each row of (rows, length) tokens; higher is better."""
         step.count_pass("judge" if self.judge else "classifier")
-        return -(self.score(tokens)[:, self.order] - step.condition).square().mean(-1)
+        if self.judge:
+            scores = self.scorer.score(step.model.decode(tokens)).to(tokens.device)
+        else:
+            scores = self.scorer.clean_log_probabilities(tokens).exp()
+        return -(scores - self.wanted.of(step)).square().mean(-1)
 
-    def select(self, step: Step, prediction: Prediction) -> Tensor | None:
+    def select(self, step: Step, prediction: Prediction, state: Tensor) -> Tensor | None:
         strength = self.scale * step.weight
-        awake = step.store["awake"] = step.store.get("awake") or strength > 0
+        has_acted = step.store["has_acted"] = step.store.get("has_acted") or strength > 0
         due = strength and self.every and (step.index + 1) % self.every == 0
-        if step.slots == 1 or not (awake if step.last else due):
+        if step.slots == 1 or not (has_acted if step.last else due):
             return None
-        reward = self.reward(step, step.model.nearest(prediction.x0))
+        reward = self.reward(step, step.tokens(prediction, state))
         if step.last:
             return reward.view(-1, step.slots).argmax(-1, keepdim=True)
         gain, step.store["reward"] = reward - step.store.get("reward", 0), reward

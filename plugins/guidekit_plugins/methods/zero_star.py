@@ -9,6 +9,7 @@ class ZeroStar(Guidance):
     """Classifier-free guidance with u first scaled to fit c, over each text."""
 
     name = "zero-star"
+    processes = ("continuous",)
     scale: float = option(3.0, "as in cfg")
 
     def branches(self, step: Step) -> dict[str, Branch]:

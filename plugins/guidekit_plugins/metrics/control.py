@@ -1,14 +1,32 @@
 """How near the judge's scores are to the targets."""
 
+from typing import ClassVar
+
 import numpy as np
 
-from guidekit import Judged, Measure, Metric
+from guidekit import About, Judged, Measure, Metric
 
 
 class Control(Metric):
     """MSE over the labels, cross-entropy −Σ target·log judged, and top-label accuracy."""
 
     name = "control"
+    about: ClassVar = {
+        "mse": About(
+            "MSE",
+            "Mean squared difference between the target and the judge's scores. Lower is better.",
+            role="loss",
+        ),
+        "cross_entropy": About(
+            "Cross-entropy",
+            "−Σ target·log score. Lower is better; a soft target keeps it above 0.",
+            headline=False,
+            role="loss",
+        ),
+        "accuracy": About(
+            "Top label", "Share of texts whose highest score is for the target's highest label."
+        ),
+    }
 
     def measure(self, judged: Judged) -> dict[str, Measure]:
         targets, scores = judged.targets, judged.scores

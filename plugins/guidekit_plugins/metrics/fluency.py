@@ -1,12 +1,25 @@
 """How likely a language model finds the texts. Repetition flatters it, so read it with variety."""
 
-from guidekit import Judged, Measure, Metric, load_language_model, option
+from typing import ClassVar
+
+from guidekit import About, Judged, Measure, Metric, load_language_model, option
 
 
 class Fluency(Metric):
     """Perplexity over all tokens: of the texts as they are, and of their words alone."""
 
     name = "fluency"
+    beside = ("variety",)
+    about: ClassVar = {
+        "perplexity": About(
+            "Perplexity",
+            "Of a pretrained language model. Lower is more fluent, or more repetitive.",
+            role="fluency",
+        ),
+        "perplexity_words": About(
+            "Perplexity, words only", "The same, with punctuation removed.", headline=False
+        ),
+    }
     model: str = option("openai-community/gpt2", "a causal language model")
 
     def load(self, device: str) -> None:

@@ -2,8 +2,9 @@
 
 from collections import Counter
 from itertools import pairwise
+from typing import ClassVar
 
-from guidekit import Judged, Measure, Metric
+from guidekit import About, Judged, Measure, Metric
 
 
 class Variety(Metric):
@@ -13,6 +14,18 @@ class Variety(Metric):
     """
 
     name = "variety"
+    about: ClassVar = {
+        "distinct_2": About(
+            "Distinct-2",
+            "Unique pairs of neighbouring words, over all pairs. Higher is more varied.",
+            role="variety",
+        ),
+        "repeated": About("Repeated words", "Share of words that came earlier in the same text."),
+        "doubled": About(
+            "Doubled word", "Share of texts with the same word twice in a row.", headline=False
+        ),
+        "words": About("Words", "Mean length."),
+    }
 
     def measure(self, judged: Judged) -> dict[str, Measure]:
         texts = [[word.lower() for word in words] for words in judged.words]

@@ -18,16 +18,19 @@ class Mask(Schedule):
             raise GuidekitError(f"expected steps as in 20, or a share as in 10%, not {self.last!r}")
 
     def start(self, run: Run) -> None:
-        steps, number = run.settings.steps, Fraction(self.last.removesuffix("%"))
-        self.first = steps - math.ceil(number * steps / 100 if "%" in self.last else number)
-        if self.first <= 0:
+        steps = len(run.levels) - 1
+        if self._masked(steps) >= steps:
             raise GuidekitError(
                 f"masking the last {self.last} of {steps} steps leaves no guidance; "
                 "lower --mask-last, or raise --steps"
             )
 
     def weight(self, step: Step) -> float:
-        return float(step.index < self.first)
+        return float(step.index < step.steps - self._masked(step.steps))
+
+    def _masked(self, steps: int) -> int:
+        number = Fraction(self.last.removesuffix("%"))
+        return math.ceil(number * steps / 100 if "%" in self.last else number)
 
 
 def schedules() -> list[type[Schedule]]:

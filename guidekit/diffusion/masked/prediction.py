@@ -1,0 +1,38 @@
+"""A prediction of the clean tokens."""
+
+from torch import Tensor
+
+from guidekit.diffusion.prediction import Prediction
+from guidekit.support.errors import GuidekitError
+
+# Mixing subtracts log-probabilities, and ∞ − ∞ is NaN. Real networks stay far above this.
+FLOOR = -100.0
+
+
+class TokenPrediction(Prediction):
+    """x0 is (rows, places, vocabulary) log-probabilities, and serves as the logits too."""
+
+    def __init__(self, logits: Tensor) -> None:
+        self.x0 = logits.log_softmax(-1).clamp(min=FLOOR)
+
+    @property
+    def logits(self) -> Tensor:
+        return self.x0
+
+    def with_x0(self, x0: Tensor, *, noise_x0: Tensor | None = None) -> Prediction:
+        if noise_x0 is not None:
+            raise GuidekitError("noise_x0 is for the continuous process")
+        return TokenPrediction(x0)
+
+    def with_logits(self, logits: Tensor) -> Prediction:
+        return TokenPrediction(logits)
+
+    def inner(self, a: Tensor, b: Tensor) -> Tensor:
+        """The covariance under this prediction, since a constant added to logits means nothing."""
+        p = self.x0.exp()
+        a = a - (p * a).sum(-1, keepdim=True)
+        b = b - (p * b).sum(-1, keepdim=True)
+        return (p * a * b).sum(-1, keepdim=True)
+
+    def take(self, rows: Tensor) -> Prediction:
+        return TokenPrediction(self.x0[rows])

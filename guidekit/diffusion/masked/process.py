@@ -1,0 +1,162 @@
+"""The masked process: the state is (rows, length) tokens, with `MASK` where none is chosen yet."""
+
+import math
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from guidekit.diffusion.level import Level
+from guidekit.diffusion.masked import MASK
+from guidekit.diffusion.masked.drawing import Draw, categorical, group_size
+from guidekit.diffusion.masked.objective import unmasking_loss
+from guidekit.diffusion.masked.pace import opening_counts
+from guidekit.diffusion.prediction import Prediction
+from guidekit.diffusion.process import Places, Process
+from guidekit.diffusion.randomness import Randomness
+
+if TYPE_CHECKING:
+    from guidekit.sampling.run import Run
+    from guidekit.sampling.settings import Settings
+    from guidekit.sampling.step import Step
+    from guidekit.training.config import TrainConfig
+
+_MOST_ELEMENTS = {"cpu": 2**22, "cuda": 2**28}  # in the x0 of one batch
+
+
+@dataclass(frozen=True)
+class Unmasking:
+    """A move. Each tensor is (rows, length).
+
+    `state` is the next state before any edit, `opened` marks the masks that this step opened, and
+    `confidence` is the probability of the token there.
+    """
+
+    state: Tensor
+    opened: Tensor
+    confidence: Tensor
+
+
+class Masked(Process):
+    """`banned` is a (vocabulary,) mask of the tokens that are never drawn."""
+
+    name = "masked"
+    arguments = ("order", "block", "context", "contexts")
+
+    def __init__(self, banned: Tensor) -> None:
+        self.banned = banned
+
+    def levels(self, settings: "Settings", free: int) -> list[Level]:
+        free = max(free, 1)
+        counts = (
+            opening_counts(free, settings.steps, settings.block) if settings.steps else [1] * free
+        )
+        return [Level(opened / free, 1 - opened / free) for opened in accumulate(counts, initial=0)]
+
+    def most_texts(self, run: "Run", length: int, free: int) -> int:
+        places = min(free, run.settings.block or free)
+        if run.predicts_everywhere:
+            places = length
+        elif run.order.blind:
+            levels = self.levels(run.settings, free)
+            largest_step = max(after.alpha - now.alpha for now, after in pairwise(levels))
+            places = min(places, 2 * round(largest_step * free))  # twice, for remasking
+        elements = run.slots * max(places, 1) * len(self.banned)
+        return max(1, _MOST_ELEMENTS[run.model.device.type] // elements)
+
+    def first_state(self, step: "Step") -> Tensor:
+        if step.known is None:
+            return torch.full_like(step.free, MASK, dtype=torch.long)
+        return step.known.where(~step.free, MASK)
+
+    def places(self, step: "Step") -> Places:
+        candidates = self._candidates(step)
+        if step.run.predicts_everywhere:
+            needs_pass = (step.x_t == MASK).any(-1)
+            counts = (needs_pass * step.length).tolist()
+            index = torch.arange(step.length, device=step.x_t.device).expand_as(candidates)
+        else:
+            counts = candidates.sum(-1).tolist()
+            index = candidates.byte().argsort(dim=-1, descending=True, stable=True)
+        index = index[:, : max(counts)]
+        rows = [row for row, count in enumerate(counts) if count]
+        return Places(index, candidates.gather(1, index), rows)
+
+    def _candidates(self, step: "Step") -> Tensor:
+        """The (rows, length) masks that may open in this step."""
+        due = self._due(step)
+        eligible = (step.x_t == MASK) & self._reached(step) & (due > 0)[:, None]
+        if step.run.order.blind:
+            return _best(step.run.order.priority(step), eligible, due)
+        return eligible
+
+    def _reached(self, step: "Step") -> Tensor:
+        """The (rows, length) free places of the block in hand, and of the blocks before it."""
+        block = step.run.settings.block or step.length
+        scheduled = round(step.level.alpha * step.free_count)
+        block_end = (scheduled // block + 1) * block
+        return step.free & (step.free.cumsum(-1) <= block_end)
+
+    def _due(self, step: "Step") -> Tensor:
+        """How many masks each row must open to be at the next level. Remasking adds to that."""
+        staying = round(step.next_level.sigma * step.free_count)
+        due = (step.x_t == MASK).sum(-1) - staying
+        return due.clamp(min=1 if step.run.order.eager else 0)
+
+    def move(self, step: "Step", prediction: Prediction) -> tuple[Tensor, Unmasking]:
+        nothing = torch.zeros_like(step.free)
+        if not step.places.shape[1]:
+            return step.x_t, Unmasking(step.x_t, nothing, nothing.float())
+
+        draw = Draw(self._drawn_tokens(step, prediction), prediction.x0)
+        opened, order = step.changing, step.run.order
+        if not order.blind:
+            scores = order.score(step, draw).where(step.changing, -math.inf)
+            opened = _best(scores, step.changing, order.count(step, scores, self._due(step)))
+
+        tokens = draw.tokens.where(opened, step.x_t.gather(1, step.places))
+        state = step.x_t.scatter(1, step.places, tokens)
+        confidence = nothing.float().scatter(1, step.places, draw.confidence * opened)
+        return state, Unmasking(state, nothing.scatter(1, step.places, opened), confidence)
+
+    def _drawn_tokens(self, step: "Step", prediction: Prediction) -> Tensor:
+        logits = self._without_banned(step, prediction)
+        if not step.run.temperature:
+            return logits.argmax(-1)
+        gumbel = step.gumbel("token", 2, group_size(logits.shape[-1]))
+        return categorical(logits / step.run.temperature, gumbel)
+
+    def _without_banned(self, step: "Step", prediction: Prediction) -> Tensor:
+        banned = self.banned
+        if step.known is not None:
+            allowed = step.run.allowed_tokens(step.known.gather(1, step.places))
+            banned = banned if allowed is None else banned | ~allowed
+        return prediction.x0.masked_fill(banned, -math.inf)
+
+    def hold_state(self, step: "Step", state: Tensor, move: Unmasking) -> Tensor:
+        """No edit changes a given token, or leaves a mask in the finished text."""
+        keep = step.free & (state != MASK) if step.last else step.free
+        return state.where(keep, move.state)
+
+    def read_tokens(self, step: "Step", prediction: Prediction, state: Tensor) -> Tensor:
+        """Masks are filled with the likeliest token, at the places that have a prediction."""
+        likeliest = self._without_banned(step, prediction).argmax(-1)
+        return state.where(state != MASK, state.scatter(1, step.places, likeliest))
+
+    def corrupt(self, tokens: Tensor, progress: Tensor, random: Randomness) -> Tensor:
+        return tokens.where(random.uniform(*tokens.shape) < progress[:, None], MASK)
+
+    def loss(
+        self, model: Any, tokens: Tensor, labels: Tensor, random: Randomness, config: "TrainConfig"
+    ) -> Tensor:
+        return unmasking_loss(model, tokens, labels, random, config)
+
+
+def _best(scores: Tensor, eligible: Tensor, counts: Tensor) -> Tensor:
+    """A mask of each row's `counts` eligible places with the highest scores. Ties go left."""
+    lowest = torch.finfo(scores.dtype).min
+    scores = scores.clamp(min=lowest).where(eligible, -math.inf)
+    ranks = scores.argsort(dim=-1, descending=True, stable=True).argsort(-1)
+    return eligible & (ranks < counts[:, None])

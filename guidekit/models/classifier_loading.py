@@ -1,0 +1,35 @@
+"""Load the noisy classifier that goes with a model."""
+
+from functools import partial
+
+from guidekit.models.classifier import Classifier
+from guidekit.models.continuous_classifier import ContinuousClassifier
+from guidekit.models.folder import read_labels
+from guidekit.models.masked_classifier import MaskedClassifier
+from guidekit.models.model import Model
+from guidekit.models.repository import open_repository
+from guidekit.models.weights import CONFIG, WEIGHTS, load_network
+from guidekit.support import files, formats
+from guidekit.support.errors import GuidekitError
+
+CLASSIFIERS: dict[str, type[Classifier]] = {
+    "continuous": ContinuousClassifier,
+    "masked": MaskedClassifier,
+}
+
+
+def load_classifier(name: files.PathLike, model: Model) -> Classifier:
+    """`builtin`, a folder from `train_classifier`, or a hub id, on the model's device."""
+    repository = open_repository(str(name), "classifier")
+    folder, header = repository.require(WEIGHTS), repository.config
+    if header.get("embeddings", model.fingerprint) != model.fingerprint:
+        raise GuidekitError(
+            f"the classifier {name} was trained on other embeddings than those of "
+            f"{model.name}; make one with guidekit train-classifier, and give it as path=DIR"
+        )
+    cls = CLASSIFIERS[model.process.name]
+    formats.check_header(header, cls.kind, folder / CONFIG)
+    with formats.parsing(folder / CONFIG):
+        shape = cls.shape_class.create(header["architecture"], str(folder / CONFIG))
+        network = load_network(partial(cls, shape, model, read_labels(header)), folder)
+    return network.to(model.device).eval().requires_grad_(False)

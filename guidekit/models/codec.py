@@ -1,0 +1,69 @@
+"""From text to a model's tokens and back."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from tokenizers import Tokenizer
+from tokenizers.pre_tokenizers import ByteLevel
+
+
+@dataclass(frozen=True)
+class Frame:
+    """What a network reads around a text: before, context, between, the text, after."""
+
+    before: Sequence[int] = ()
+    context: Sequence[int] = ()
+    between: Sequence[int] = ()
+    after: Sequence[int] = ()
+
+    @property
+    def size(self) -> int:
+        return len(self.before) + len(self.context) + len(self.between) + len(self.after)
+
+
+class Codec(ABC):
+    """`tokenizer` adds no marker of its own. `end_tokens` are those at which a text stops."""
+
+    end_tokens: frozenset[int] = frozenset()
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+
+    @abstractmethod
+    def encode(self, text: str, after_space: bool) -> list[int]:
+        """The tokens of a piece of text."""
+
+    @abstractmethod
+    def frame(self, context: str) -> Frame:
+        """The frame of a text with this context, which may be empty."""
+
+    @abstractmethod
+    def starts_after_space(self, has_context: bool) -> bool:
+        """Whether a text's first word is tokenised as if it followed a space."""
+
+    def decode(self, rows: list[list[int]]) -> list[str]:
+        return [text.strip() for text in self.tokenizer.decode_batch(rows)]
+
+    @cached_property
+    def pieces(self) -> list[str]:
+        """Each token's text as it reads after a word, so with its leading space if it has one."""
+        word = self.encode("a", after_space=True)
+        start = len(self.tokenizer.decode(word))
+        pairs = [[*word, token] for token in range(self.tokenizer.get_vocab_size())]
+        return [text[start:] for text in self.tokenizer.decode_batch(pairs)]
+
+
+class ByteLevelCodec(Codec):
+    """The tokenizers that guidekit trains. They have no markers, and every word has a space."""
+
+    def encode(self, text: str, after_space: bool) -> list[int]:
+        words = ByteLevel(add_prefix_space=after_space).pre_tokenize_str(text)
+        return [token.id for word, _ in words for token in self.tokenizer.model.tokenize(word)]
+
+    def frame(self, context: str) -> Frame:
+        return Frame(context=self.encode(context, after_space=True) if context else ())
+
+    def starts_after_space(self, has_context: bool) -> bool:
+        return True

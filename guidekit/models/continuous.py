@@ -1,0 +1,148 @@
+"""A model of the continuous process, around guidekit's own denoiser."""
+
+import hashlib
+import math
+from collections.abc import Mapping
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer
+from torch import Tensor
+
+from guidekit.diffusion.continuous.prediction import EmbeddingPrediction, closeness
+from guidekit.diffusion.continuous.process import Continuous
+from guidekit.diffusion.prediction import Prediction
+from guidekit.models.codec import ByteLevelCodec
+from guidekit.models.denoiser import Architecture, Denoiser
+from guidekit.models.folder import CONFIG, read_labels, read_tokenizer, save_folder
+from guidekit.models.model import Model, Query
+from guidekit.models.statistics import UnitStatistics, read_statistics, stored_statistics
+from guidekit.models.transformer import compile_blocks
+from guidekit.models.weights import load_network
+from guidekit.support.devices import autocast
+from guidekit.support.errors import GuidekitError
+from guidekit.support.formats import parsing
+
+# A low temperature makes up fewer words, but lets a long text circle around a few.
+_TEMPERATURES = {"sentence": 0.66, "story": 0.78}
+_CPU_TOKENS = 768  # a pass of this size keeps its vocabulary-sized tensors in the cache
+
+
+class ContinuousModel(Model):
+    kind = "model"
+    network: Denoiser
+
+    def __init__(
+        self,
+        name: str,
+        network: Denoiser,
+        tokenizer: Tokenizer,
+        labels: list[str],
+        statistics: Mapping[str, UnitStatistics],
+        self_conditioned: bool,
+    ) -> None:
+        super().__init__(name, network, ByteLevelCodec(tokenizer), labels, statistics)
+        self.process = Continuous(network.ratio, lambda: self.embeddings)
+        self.self_conditioned = self_conditioned
+        self.max_length = network.max_length
+        self.has_logits = network.has_logits
+        self.layers = network.shape.layers
+        self.x0_size = network.shape.embedding
+
+    @classmethod
+    def load(cls, name: str, folder: Path, header: dict[str, Any], device: torch.device) -> Model:
+        tokenizer = read_tokenizer(folder)
+        with parsing(folder / CONFIG):
+            shape = Architecture.create(header["architecture"], str(folder / CONFIG))
+            labels, max_length = read_labels(header), header["max_length"]
+            statistics = read_statistics(header["statistics"], labels, max_length)
+            build = partial(Denoiser, shape, tokenizer.get_vocab_size(), len(labels), max_length)
+            network = load_network(build, folder).to(device)
+            return cls(
+                name, network, tokenizer, labels, statistics, bool(header["self_conditioned"])
+            )
+
+    def save(self, folder: Path, card: str) -> None:
+        header = {
+            "labels": self.labels,
+            "architecture": self.network.shape.values(),
+            "max_length": self.max_length,
+            "self_conditioned": self.self_conditioned,
+            "statistics": stored_statistics(self.statistics),
+        }
+        save_folder(folder, self.kind, header, self.network.state_dict(), card, self.tokenizer)
+
+    def defaults(self, unit: str | None) -> dict[str, Any]:
+        return {"steps": 32, "eta": 1.0, "temperature": _TEMPERATURES[str(unit)]}
+
+    @cached_property
+    def embeddings(self) -> Tensor:
+        return self.network.embeddings().detach()
+
+    @cached_property
+    def fingerprint(self) -> str:
+        table = self.network.table.half().cpu().numpy().tobytes()
+        return hashlib.sha256(table + self.network.shape.noise.encode()).hexdigest()
+
+    def check_partner(self, partner: Model) -> None:
+        if partner.fingerprint != self.fingerprint:
+            raise GuidekitError(
+                f"{partner.name} has other embeddings than {self.name}; "
+                "train it with --init and --freeze-embeddings"
+            )
+
+    def compile(self) -> None:
+        compile_blocks(self.network)
+
+    def nearest(self, x: Tensor) -> Tensor:
+        parts = self._parts(x)
+        return torch.cat([closeness(x[part], self.embeddings).argmax(-1) for part in parts])
+
+    def predict(self, query: Query) -> list[Prediction]:
+        network, x_t, branches = self.network, query.state, len(query.conditions)
+        ratio = x_t.new_full((len(x_t),), query.level.ratio)
+        previous = self._self_conditioning(query)
+        feature_parts, x0_parts = [], []
+        with autocast(x_t.device, query.bf16):
+            for part in self._parts(x_t, branches):
+                features = network(
+                    x_t[part],
+                    ratio[part],
+                    query.conditions[:, part].flatten(0, 1),
+                    None if previous is None else previous[:, part].flatten(0, 1),
+                    None if query.known is None else query.known[part],
+                    query.skip_layers,
+                )
+                x0 = network.x0(features, x_t[part], ratio[part], query.temperature)
+                feature_parts.append(features.unflatten(0, (branches, -1)))
+                x0_parts.append(x0.unflatten(0, (branches, -1)))
+
+        def logits(branch: int) -> Tensor:
+            with autocast(x_t.device, query.bf16):
+                features = torch.cat([part[branch] for part in feature_parts])
+                return network.logits(features, x_t, ratio, query.temperature)
+
+        return [
+            EmbeddingPrediction(
+                x0, self.embeddings, partial(logits, branch) if self.has_logits else None
+            )
+            for branch, x0 in enumerate(torch.cat(x0_parts, 1))
+        ]
+
+    def _self_conditioning(self, query: Query) -> Tensor | None:
+        """(branches, rows, length, dimensions) earlier predictions, with zeros for none."""
+        if not self.self_conditioned:
+            return None
+        return torch.stack(
+            [torch.zeros_like(query.state) if x is None else x for x in query.previous]
+        )
+
+    def _parts(self, x: Tensor, branches: int = 1) -> list[slice]:
+        """Slices of the rows, each for one call of the network."""
+        rows, length = x.shape[:2]
+        on_cpu = x.device.type == "cpu"
+        count = math.ceil(branches * rows * length / _CPU_TOKENS) if on_cpu else 1
+        size = math.ceil(rows / count)
+        return [slice(start, start + size) for start in range(0, rows, size)]

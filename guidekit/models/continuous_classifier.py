@@ -1,0 +1,50 @@
+"""A classifier of noised embeddings."""
+
+import torch
+from torch import Tensor, nn
+
+from guidekit.diffusion.continuous.noise import alpha_sigma
+from guidekit.diffusion.continuous.prediction import closeness
+from guidekit.diffusion.level import Level
+from guidekit.models.classifier import Classifier
+from guidekit.models.continuous import ContinuousModel
+from guidekit.models.denoiser import Shape
+from guidekit.models.transformer import Transformer
+
+
+class ContinuousClassifier(Classifier):
+    """Reads the state, and the words that it may be by their frequencies alone."""
+
+    kind = "classifier"
+    shape_class = Shape
+    log_frequency: Tensor
+
+    def __init__(self, shape: Shape, model: ContinuousModel, labels: list[str]) -> None:
+        super().__init__(shape, model, labels)
+        vocabulary, dimensions = model.embeddings.shape
+        self.ratio = model.network.ratio
+        self.register_buffer("log_frequency", model.network.log_frequency.clone())
+        self.words = nn.Parameter(0.3 * torch.randn(vocabulary, shape.width))
+        self.guess_in = nn.Linear(dimensions, shape.width, bias=False)
+        self.body = Transformer(shape.width, shape.layers, shape.heads, shape.mlp, model.max_length)
+        self.head = nn.Linear(shape.width, len(labels))
+
+    def forward(self, x_t: Tensor, progress: Tensor) -> Tensor:
+        return self._logits(x_t, self.ratio(progress))
+
+    def log_probabilities(self, x_t: Tensor, level: Level) -> Tensor:
+        return self._logits(x_t, x_t.new_full((len(x_t),), level.ratio)).log_softmax(-1)
+
+    def clean_log_probabilities(self, tokens: Tensor) -> Tensor:
+        clean = Level.at(self.ratio(torch.ones(1, dtype=torch.float64)).item())
+        return self.log_probabilities(clean.alpha * self.embeddings[tokens], clean)
+
+    def _logits(self, x_t: Tensor, ratio: Tensor) -> Tensor:
+        alpha, sigma = alpha_sigma(ratio[:, None, None])
+        with torch.autocast(x_t.device.type, enabled=False):
+            likelihood = (
+                closeness(x_t / alpha.clamp(min=1e-6), self.embeddings) * (alpha / sigma) ** 2
+            )
+        guess = (likelihood + self.log_frequency).softmax(-1)
+        table = self.words + self.guess_in(self.embeddings / self.embeddings.std())
+        return self.head(self.body(guess @ table, ratio).mean(1))

@@ -1,0 +1,1 @@
+"""Pretrained Hugging Face networks as masked models, with or without an adapter."""

@@ -1,0 +1,123 @@
+"""A pretrained network's tokens: its markers, its chat template, and where a text ends."""
+
+import re
+from itertools import takewhile
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer
+from torch import Tensor
+
+from guidekit.models.codec import Codec, Frame
+from guidekit.models.hub.source import Source
+from guidekit.plugin.family import Family
+from guidekit.support.errors import GuidekitError, brief, reason
+
+_PLACEHOLDER = "GUIDEKIT-CONTEXT"
+_RESERVED = re.compile(r"\[unused\d+\]|madeupword\d+|\|\|\|[A-Z_]+\|\|\|")
+
+
+class HubCodec(Codec):
+    """`pretrained` is a tokenizer of `transformers`. `slots` are places for an adapter's label."""
+
+    def __init__(self, pretrained: Any, source: Source, family: Family, slots: int = 0) -> None:
+        super().__init__(_plain_copy(pretrained, source.name))
+        self.name = source.name
+        mask_id = family.mask_id(source, pretrained)
+        if mask_id is None:
+            raise GuidekitError(f"{source.name} has no mask token, so it is no masked model")
+        self.mask_id = mask_id
+        self.chat = not slots and family.chats(source, pretrained)
+        self.end_tokens = frozenset(family.end_tokens(source, pretrained, self.chat))
+        self.end_texts = family.end_texts if self.chat else ()
+        self.line_breaks = self.chat or family.line_breaks
+
+        added = self.tokenizer.get_added_tokens_decoder()
+        self._special = {token for token, about in added.items() if about.special}
+        self._special |= {*pretrained.all_special_ids, mask_id}
+        before, self._after = _markers(pretrained)
+        self.slot = len(before)
+        self._before = before + [mask_id] * slots
+        self._start = family.start_tokens(source, pretrained)
+        self._turn = _around_the_turn(pretrained, source.name) if self.chat else None
+
+    def encode(self, text: str, after_space: bool) -> list[int]:
+        tokens = self._tokens(" " + text if after_space else text)
+        if not after_space and re.match(r"[^\w\s]", text):
+            # SentencePiece puts a space before any text. After a word, punctuation gets none.
+            word, both = self._tokens("a"), self._tokens("a" + text)
+            tokens = both[len(word) :] if both[: len(word)] == word else tokens
+        if self._special.intersection(tokens):
+            raise GuidekitError(f"{self.name} has no tokens for some of {brief(text)}")
+        return tokens
+
+    def _tokens(self, text: str) -> list[int]:
+        return list(self.tokenizer.encode(text).ids)
+
+    def frame(self, context: str) -> Frame:
+        tokens = self._tokens(context)
+        if context and self._turn:
+            before, between = self._turn
+            return Frame(before, tokens, between)
+        before = self._before if self._before or tokens else self._start
+        return Frame(before, tokens, (), self._after)
+
+    def starts_after_space(self, has_context: bool) -> bool:
+        return has_context and not self.chat
+
+    def decode(self, rows: list[list[int]]) -> list[str]:
+        ended = [list(takewhile(lambda token: token not in self.end_tokens, row)) for row in rows]
+        texts = super().decode(ended)
+        for end in self.end_texts:
+            texts = [text.partition(end)[0].strip() for text in texts]
+        return texts
+
+    def banned(self, vocabulary: int) -> Tensor:
+        """A (vocabulary,) mask of what is no text. End tokens stay, and are cut off in `decode`."""
+        banned = torch.ones(vocabulary, dtype=torch.bool)  # a network may have spare rows
+        usable = [
+            token
+            for name, token in self.tokenizer.get_vocab().items()
+            if token not in self._special and not _RESERVED.fullmatch(name)
+        ]
+        if not self.line_breaks:
+            usable = [token for token in usable if not re.search("[\n\r]", self.pieces[token])]
+        usable += self.end_tokens - {self.mask_id}
+        banned[[token for token in usable if token < vocabulary]] = False
+        return banned
+
+
+def _plain_copy(pretrained: Any, name: str) -> Tokenizer:
+    """A copy that adds no markers, and reads `[MASK]` in a user's text as ordinary characters."""
+    if not hasattr(pretrained, "backend_tokenizer"):
+        raise GuidekitError(f"{name} has no fast tokenizer; save one as tokenizer.json")
+    tokenizer = Tokenizer.from_str(pretrained.backend_tokenizer.to_str())
+    if tokenizer.get_vocab_size() <= len(tokenizer.get_added_tokens_decoder()):
+        raise GuidekitError(f"{name} has no tokenizer files")
+    tokenizer.post_processor = None
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    tokenizer.encode_special_tokens = True
+    return tokenizer
+
+
+def _markers(pretrained: Any) -> tuple[list[int], list[int]]:
+    """The tokens that the tokenizer puts before and after a text, such as [CLS] and [SEP]."""
+    encoded = pretrained("a", return_special_tokens_mask=True)
+    tokens, is_marker = encoded["input_ids"], encoded["special_tokens_mask"]
+    text = [place for place, marker in enumerate(is_marker) if not marker]
+    return tokens[: text[0]], tokens[text[-1] + 1 :]
+
+
+def _around_the_turn(pretrained: Any, name: str) -> tuple[list[int], list[int]]:
+    """The chat template's tokens before the user's words, and from there to the answer."""
+    messages = [{"role": "user", "content": _PLACEHOLDER}]
+    try:
+        rendered = pretrained.apply_chat_template(
+            messages, tokenize=False, add_generation_prompt=True, enable_thinking=False
+        )
+        before, between = rendered.split(_PLACEHOLDER)
+    except Exception as error:  # a template can raise anything
+        raise GuidekitError(f"cannot use the chat template of {name}: {reason(error)}") from None
+    before, between = pretrained([before, between], add_special_tokens=False)["input_ids"]
+    return before, between

@@ -1,0 +1,91 @@
+"""Choose the family of a network from its config, before its weights are downloaded."""
+
+import re
+from dataclasses import dataclass
+from pathlib import PurePath
+
+from guidekit.models.hub.source import Source
+from guidekit.models.repository import Repository
+from guidekit.plugin.family import Family
+from guidekit.plugin.registry import Registry, Spec
+from guidekit.support.errors import GuidekitError, listing
+
+# Networks that would load and write nonsense, by a pattern in their name or type. A block-causal
+# Qwen has the config of its bidirectional twin, so only its name tells them apart.
+_UNSUPPORTED = {
+    r"bd3-?lm|llada-?2|(?<![a-z])sdar|fast.?dllm.?v2": (
+        "a block-causal model, which sees only the blocks to its left"
+    ),
+    r"diffusion.?gemma": "DiffusionGemma, which denoises random tokens and has no mask",
+}
+_CAUSAL = "an ordinary causal language model, which sees only the tokens to its left"
+
+
+@dataclass(frozen=True)
+class NetworkSource:
+    """A network's files, with the family that runs them."""
+
+    source: Source
+    family: Family
+
+
+def open_network(
+    repository: Repository, family: Spec | None, trust_remote_code: bool, registry: Registry
+) -> NetworkSource:
+    """With the family that was asked for, or else the one that claims the network."""
+    source = Source(repository, trust_remote_code)
+    if family is None:
+        family = _claiming_family(source, registry)
+    return NetworkSource(source, registry.create(family, Family))
+
+
+def unsupported_by_name(name: str, *clues: str) -> GuidekitError | None:
+    """The refusal of a network that guidekit would run wrongly, if its name or a clue shows it."""
+    words = " ".join([PurePath(name).name, *clues]).lower()
+    for pattern, what in _UNSUPPORTED.items():
+        if re.search(pattern, words):
+            return _refusal(name, what)
+    return None
+
+
+def _claiming_family(source: Source, registry: Registry) -> str:
+    families = registry.of_kind(Family)
+    claiming = [name for name, family in families.items() if family.claims(source)]
+    # A family that someone wrote for this network knows better than guidekit's refusals.
+    for name in claiming:
+        if registry.origins[families[name]] != "guidekit":
+            return name
+    if refusal := unsupported_by_name(source.name, *_clues(source)):
+        raise refusal
+    if claiming:
+        return min(claiming, key=lambda name: families[name].fallback)
+    if _is_causal(source):
+        raise _refusal(source.name, _CAUSAL)
+    kind = source.architecture or source.model_type or "network of no stated type"
+    raise GuidekitError(
+        f"{source.name} is a {kind}, which is no masked model that guidekit knows; "
+        f"if it is one, name its --family: {listing(sorted(families))}"
+    )
+
+
+def _is_causal(source: Source) -> bool:
+    if source.config.get("is_encoder_decoder"):
+        return False
+    if source.architecture or source.config.get("is_decoder"):
+        causal_class = source.architecture.endswith(("ForCausalLM", "LMHeadModel"))
+        return causal_class or bool(source.config.get("is_decoder"))
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    return source.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+
+def _clues(source: Source) -> list[str]:
+    saved_as = PurePath(str(source.config.get("_name_or_path", ""))).name
+    # The hub's cache keeps a repository's name two folders above its files.
+    parts = source.repository.folder.resolve().parts
+    cached_as = parts[-3] if parts[-2:-1] == ("snapshots",) else parts[-1]
+    return [source.model_type, source.architecture, saved_as, cached_as]
+
+
+def _refusal(name: str, what: str) -> GuidekitError:
+    return GuidekitError(f"{name} is {what}; guidekit runs masked models that see the whole text")

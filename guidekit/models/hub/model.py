@@ -1,0 +1,82 @@
+"""A pretrained network as a masked model."""
+
+import hashlib
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from guidekit.models.hub.codec import HubCodec
+from guidekit.models.hub.families import NetworkSource
+from guidekit.models.hub.network import HubNetwork
+from guidekit.models.masked import MaskedModel
+from guidekit.support.errors import GuidekitError, crash, out_of_memory
+
+_SAMPLED = 4096  # entries of each tensor that go into a digest, beside the sum of them all
+
+
+class HubModel(MaskedModel):
+    """It has no labels and no statistics, unless an adapter brings them."""
+
+    network: HubNetwork
+    codec: HubCodec
+    label_slots = 0
+
+    def __init__(self, origin: NetworkSource, base: Any, codec: HubCodec) -> None:
+        source, family = origin.source, origin.family
+        self.origin, self.family = origin, str(family)
+        network = HubNetwork(base, family, codec.mask_id)
+        vocabulary = len(next(family.input_layer(base).parameters()))
+        words = codec.tokenizer.get_vocab_size(with_added_tokens=False)
+        if codec.mask_id >= vocabulary or words > vocabulary:
+            raise GuidekitError(f"the tokenizer of {source.name} does not fit its network")
+        super().__init__(source.name, network, codec, [], {}, codec.banned(vocabulary))
+        self.max_length = family.positions(source, base) - codec.frame("").size
+        self.default_length = min(family.length(codec.chat), self.max_length)
+        self.layers = len(network.blocks)
+
+    @classmethod
+    def load(cls, origin: NetworkSource, device: torch.device, dtype: torch.dtype) -> Self:
+        """The tokenizer comes first, so that a network with no mask is never downloaded."""
+        source, family = origin.source, origin.family
+        try:
+            codec = HubCodec(family.load_tokenizer(source), source, family, cls.label_slots)
+            return cls(origin, family.load_network(source, dtype).to(device), codec)
+        except Exception as error:  # a family is a plugin, and a config can hold anything
+            if isinstance(error, GuidekitError) or out_of_memory(error):
+                raise
+            raise GuidekitError(
+                f"cannot load {source.name} as a {family.name} model: {crash(error)}"
+            ) from error
+
+    def defaults(self, unit: str | None) -> dict[str, Any]:
+        return self.origin.family.defaults(self.codec.chat)
+
+    @property
+    def embeddings(self) -> Tensor:
+        layer = self.origin.family.input_layer(self.network.base)
+        return next(layer.parameters()).detach()
+
+    @cached_property
+    def digest(self) -> str:
+        return self.origin.source.repository.revision or _quick_digest(self.network.base)
+
+    def save(self, folder: Path, card: str) -> None:
+        raise GuidekitError(f"{self.name} has no weights of guidekit's to save")
+
+    def compile(self) -> None:
+        for block in self.network.blocks:
+            block.compile(dynamic=True)
+
+
+def _quick_digest(network: nn.Module) -> str:
+    """Hashing billions of weights takes minutes. This is the same in fp32 and in bf16."""
+    digest = hashlib.sha256()
+    for weight in network.parameters():
+        bits = weight.detach().bfloat16().flatten().view(torch.int16)
+        sample = bits[:: max(1, len(bits) // _SAMPLED)].contiguous()
+        digest.update(sample.cpu().numpy().data)
+        digest.update(str(int(bits.sum(dtype=torch.int32))).encode())
+    return digest.hexdigest()[:16]

@@ -1,0 +1,67 @@
+"""`load_model`: from a name to a model of any kind."""
+
+from typing import TYPE_CHECKING
+
+import torch
+
+from guidekit.models.continuous import ContinuousModel
+from guidekit.models.folder import TOKENIZER
+from guidekit.models.hub.adapter import AdapterModel, StoredAdapter, load_base
+from guidekit.models.hub.families import open_network, unsupported_by_name
+from guidekit.models.hub.model import HubModel
+from guidekit.models.masked_denoiser import OwnMaskedModel
+from guidekit.models.model import Model
+from guidekit.models.repository import Repository, open_repository
+from guidekit.models.weights import CONFIG, WEIGHTS
+from guidekit.plugin.registry import as_registry
+from guidekit.support import files, formats
+from guidekit.support.devices import pick_device, uses_bf16
+from guidekit.support.errors import GuidekitError
+
+if TYPE_CHECKING:
+    from guidekit.plugin.registry import PluginFiles, Registry, Spec
+
+
+def load_model(
+    name: files.PathLike = "builtin",
+    *,
+    device: str = "auto",
+    precision: str = "auto",
+    family: "Spec | None" = None,
+    trust_remote_code: bool = False,
+    plugins: "PluginFiles | Registry" = (),
+) -> Model:
+    """A bundled model, a folder, or a hub id as `owner/name[@revision]`.
+
+    It may be guidekit's own, or a Hugging Face masked network. Such a network is held in bf16
+    where `precision` means that, and its repository's code runs only with `trust_remote_code`.
+    """
+    place = pick_device(device)
+    dtype = torch.bfloat16 if uses_bf16(place, precision) else torch.float32
+    repository = open_model_repository(str(name))
+    config, kind = repository.config, repository.config.get("kind")
+
+    model: Model
+    if "format_version" not in config:
+        source = open_network(repository, family, trust_remote_code, as_registry(plugins))
+        model = HubModel.load(source, place, dtype)
+    elif family is not None:
+        raise GuidekitError(f"--family is for Hugging Face networks, and {name} is guidekit's own")
+    elif kind == AdapterModel.kind:
+        stored, registry = StoredAdapter.read(repository), as_registry(plugins)
+        model = load_base(stored.base, str(name), place, dtype, trust_remote_code, registry)
+        model.restore(stored)
+    else:
+        own = OwnMaskedModel if kind == OwnMaskedModel.kind else ContinuousModel
+        formats.check_header(config, own.kind, repository.folder / CONFIG)
+        model = own.load(str(name), repository.require(WEIGHTS, TOKENIZER), config, place)
+    model.network.eval().requires_grad_(False)
+    return model
+
+
+def open_model_repository(name: str) -> Repository:
+    """Where a model cannot be had and would not run anyway, the error says the latter."""
+    try:
+        return open_repository(name, "model")
+    except GuidekitError as error:
+        raise unsupported_by_name(name) or error from None

@@ -1,0 +1,88 @@
+"""Where a model's files are: in a folder, or in a repository on the Hugging Face hub."""
+
+import json
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from guidekit.models.weights import ASSETS, CONFIG
+from guidekit.support.errors import GuidekitError, reason
+from guidekit.support.formats import parsing
+
+_HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\S+))?")
+_BUNDLED = {("model", "builtin"): "model", ("classifier", "builtin"): "classifier"}
+
+
+@dataclass(frozen=True)
+class Repository:
+    """`name` is what the user typed. On the hub, `folder` is the cached copy of one commit."""
+
+    name: str
+    kind: str
+    folder: Path
+    hub_id: str | None = None
+
+    @property
+    def revision(self) -> str | None:
+        """The commit on the hub, after which the cache names its folder."""
+        return self.folder.name if self.hub_id else None
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        path = self.folder / CONFIG
+        with parsing(path):
+            return dict(json.loads(path.read_text(encoding="utf-8-sig")))
+
+    def has(self, file: str) -> bool:
+        """Whether it holds this file, which is downloaded if need be."""
+        if self.hub_id and not (self.folder / file).is_file():
+            try:
+                _download(self.hub_id, file, self.revision)
+            except OSError:
+                return False
+        return (self.folder / file).is_file()
+
+    def require(self, *needed: str) -> Path:
+        """The folder, with these files in it."""
+        for file in needed:
+            if not self.has(file):
+                cause = "the hub gave no" if self.hub_id else "it has no"
+                holds = ", ".join([CONFIG, *needed])
+                raise GuidekitError(
+                    f"{self.name}: {cause} {file}; a {self.kind} folder holds {holds}"
+                )
+        return self.folder
+
+
+def open_repository(name: str, kind: str) -> Repository:
+    """A bundled name, a folder, or `owner/name[@revision]`. Only config.json is downloaded."""
+    bundled = _BUNDLED.get((kind, name))
+    folder = ASSETS / bundled if bundled else Path(name).expanduser()
+    holds = f"a {kind} folder holds {CONFIG} and weights"
+    on_hub = _HUB_ID.fullmatch(name)
+    # A mistyped path under a folder that is here is never sent to the hub.
+    if on_hub and not Path(name.partition("/")[0]).exists():
+        hub_id, revision = on_hub.groups()
+        try:
+            return Repository(name, kind, _download(hub_id, CONFIG, revision).parent, hub_id)
+        except OSError as error:
+            raise GuidekitError(
+                f"{name} is no folder, and cannot be downloaded from the hub: {error}"
+            ) from None
+    if not folder.is_dir():
+        state = "a file" if folder.exists() else "not there"
+        raise GuidekitError(f"{name} is {state}; {holds}, and a hub id reads owner/name")
+    if not (folder / CONFIG).is_file():
+        raise GuidekitError(f"{name} has no {CONFIG}; {holds}")
+    return Repository(name, kind, folder)
+
+
+def _download(hub_id: str, file: str, revision: str | None) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(hub_id, file, revision=revision))
+    except Exception as error:  # the hub and the network have their own kinds
+        raise OSError(reason(error)) from error

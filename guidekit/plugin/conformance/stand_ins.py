@@ -1,0 +1,63 @@
+"""Small untrained networks, so that the kit needs no download."""
+
+import copy
+import tempfile
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import nn
+
+from guidekit.models.denoiser import ConditionedShape
+from guidekit.models.loading import load_model
+from guidekit.models.masked_classifier import BagShape, MaskedClassifier
+from guidekit.models.masked_denoiser import MaskedDenoiser, OwnMaskedModel
+from guidekit.models.model import Model
+
+
+@contextmanager
+def masked_stand_in(device: str) -> Iterator[Model]:
+    """A masked model with the bundled one's tokens and labels.
+
+    Within the block, `builtin` names it and a classifier for it, so a plugin's example works.
+    """
+    bundled = load_model(device="cpu")
+    shape = ConditionedShape(width=16, layers=2, heads=2, mlp=1, condition_width=8)
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+        mock.patch("guidekit.models.repository.ASSETS", Path(folder)),
+    ):
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(0)
+            vocabulary, labels = bundled.tokenizer.get_vocab_size(), bundled.labels
+            network = _scrambled(MaskedDenoiser(shape, vocabulary, len(labels), bundled.max_length))
+            built = OwnMaskedModel("", network, bundled.tokenizer, labels, bundled.statistics)
+            built.save(Path(folder, "model"), "")
+            model = load_model(device=device)
+            MaskedClassifier(BagShape(width=8), model, labels).save(Path(folder, "classifier"), "")
+        yield model
+
+
+def _scrambled(network: MaskedDenoiser) -> MaskedDenoiser:
+    """A new network's blocks start at zero, and would hide the label and the context."""
+    for weight in network.parameters():
+        nn.init.normal_(weight, std=0.4)
+    return network
+
+
+def language_stand_in(model: Model) -> AbstractContextManager[object]:
+    """Within the block, `load_language_model` gives an untrained one."""
+
+    def load(*_: Any, **__: Any) -> tuple[Any, Any]:
+        from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+
+        tokenizer = PreTrainedTokenizerFast(
+            tokenizer_object=copy.deepcopy(model.tokenizer), eos_token="!"
+        )
+        sizes = {"n_embd": 8, "n_layer": 1, "n_head": 1, "bos_token_id": 0, "eos_token_id": 0}
+        return GPT2LMHeadModel(GPT2Config(vocab_size=len(tokenizer), **sizes)).eval(), tokenizer
+
+    return mock.patch("guidekit.models.language.load_pretrained", load)

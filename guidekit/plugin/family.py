@@ -1,0 +1,84 @@
+"""The base class of families. A family says how one kind of pretrained network is called."""
+
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from guidekit.plugin.base import Plugin
+from guidekit.plugin.options import option
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor, nn
+
+    from guidekit.models.hub.source import Source
+
+
+class Family(Plugin):
+    """A kind of Hugging Face network. Only `claims` and `load_network` must be written.
+
+    `tokenizer` and `network` are the objects of `transformers` that the family itself loaded.
+    """
+
+    abstract = True
+    processes = ("masked",)
+    fallback: ClassVar[bool] = False  # it yields to any other family that claims a network
+    shift: ClassVar[int] = 0  # the logits for place i stand at place i − shift
+    pads: ClassVar[bool] = True  # the network honours an attention mask
+    line_breaks: ClassVar[bool] = True  # a text that is no chat answer may hold them
+    end_texts: ClassVar[tuple[str, ...]] = ()  # a chat answer is cut at these
+
+    chat: bool | None = option(None, "give a context as the user's turn; yes for a chat model")
+
+    @classmethod
+    def claims(cls, source: "Source") -> bool:
+        """Whether this config is one of the family's."""
+        return False
+
+    def load_network(self, source: "Source", dtype: "torch.dtype") -> Any:
+        raise NotImplementedError("a family defines load_network(source, dtype)")
+
+    def load_tokenizer(self, source: "Source") -> Any:
+        from transformers import PreTrainedTokenizerFast
+
+        return source.load_tokenizer(PreTrainedTokenizerFast)
+
+    def logits(self, network: Any, tokens: "Tensor", attention: "Tensor") -> "Tensor":
+        """(rows, length, vocabulary) logits. Rows are padded on the right."""
+        return network(input_ids=tokens, attention_mask=attention.long()).logits
+
+    def input_layer(self, network: Any) -> "nn.Module":
+        return network.get_input_embeddings()
+
+    def output_layer(self, network: Any) -> "nn.Module | None":
+        """The last linear layer, which guidekit then runs only where it needs logits."""
+        return network.get_output_embeddings()
+
+    def positions(self, source: "Source", network: Any) -> int:
+        """The most tokens that the network reads."""
+        return int(network.config.max_position_embeddings)
+
+    def mask_id(self, source: "Source", tokenizer: Any) -> int | None:
+        stated = source.config.get("mask_token_id")
+        return tokenizer.mask_token_id if stated is None else int(stated)
+
+    def start_tokens(self, source: "Source", tokenizer: Any) -> list[int]:
+        """What stands before a text that has no marker and no context before it."""
+        return []
+
+    def end_tokens(self, source: "Source", tokenizer: Any, chat: bool) -> set[int]:
+        """The tokens at which a text ends."""
+        stated = source.config.get("eos_token_id")
+        ends = {tokenizer.eos_token_id, tokenizer.pad_token_id}
+        ends.update(stated if isinstance(stated, list) else [stated])
+        return ends - {None}
+
+    def chats(self, source: "Source", tokenizer: Any) -> bool:
+        """Whether a context goes into the chat template."""
+        return bool(tokenizer.chat_template) if self.chat is None else self.chat
+
+    def length(self, chat: bool) -> int:
+        """The tokens in a text, unless --length is given."""
+        return 64
+
+    def defaults(self, chat: bool) -> dict[str, Any]:
+        """The arguments of `sample` that suit the family."""
+        return {"order": "confidence", "temperature": 0.7}

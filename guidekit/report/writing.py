@@ -1,0 +1,61 @@
+"""The files that a finished comparison writes."""
+
+import csv
+import io
+from pathlib import Path
+from typing import Any
+
+from guidekit.evaluation.cells import Cell
+from guidekit.support import files, formats
+from guidekit.support.terminal import printable
+
+
+def write_report(folder: Path, results: dict[str, Any], cells: list[Cell]) -> Path:
+    """Write the tables, the figures and the page, and return the page's path."""
+    from guidekit.report.figures import draw_figures  # matplotlib is slow to import
+    from guidekit.report.page import render_page
+
+    formats.write_header(folder / "results.json", "comparison", results)
+    judge = results["settings"]["judge"]
+    cell_rows = [
+        {key: cell[key] for key in ("method", "scale", "n", "empty")}
+        | {"judge": judge, **_flat(cell["measures"]), **cell["cost"]}
+        for cell in results["cells"]
+    ]
+    _write_csv(folder / "results.csv", cell_rows)
+    differences = [
+        {"a": d["a"], "b": d["b"], **_flat(d["measures"])} for d in results["differences"]
+    ]
+    _write_csv(folder / "differences.csv", differences)
+
+    figures = draw_figures(cells, results["about"])
+    for figure in figures:
+        files.write_text(folder / "figures" / f"{figure.name}.svg", figure.svg)
+    page = folder / "report.html"
+    files.write_text(page, render_page(results, cells, figures))
+    return page
+
+
+def _flat(measures: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    return {
+        name if part == "value" else f"{name}_{part}": number
+        for name, parts in measures.items()
+        for part, number in parts.items()
+    }
+
+
+def _write_csv(path: Path, rows: list[dict[str, Any]]) -> None:
+    columns = list(dict.fromkeys(key for row in rows for key in row))
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(map(_inert, columns))
+    writer.writerows([_inert(row.get(column)) for column in columns] for row in rows)
+    files.write_text(path, text.getvalue())
+
+
+def _inert(cell: Any) -> Any:
+    """A spreadsheet would run text that begins like a formula."""
+    if not isinstance(cell, str):
+        return cell
+    text = printable(cell)
+    return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text

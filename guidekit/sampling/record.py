@@ -1,0 +1,80 @@
+"""The arguments that a row records. With them `sample` makes its texts again, or says why not."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from os import PathLike, fspath
+from pathlib import Path
+from typing import Any
+
+from guidekit.plugin.base import Plugin
+from guidekit.plugin.registry import Registry
+from guidekit.support.errors import GuidekitError
+
+_UNRECORDED = "unrecorded"
+_MOST_ITEMS = 32  # every row repeats the arguments, so a longer list is left out
+
+
+def unrecorded(what: str, remedy: str) -> dict[str, str]:
+    """Stands for an argument that JSON cannot hold. `sample` refuses it in these words."""
+    return {_UNRECORDED: f"{what}; {remedy}"}
+
+
+def refuse_unrecorded(*arguments: Any) -> None:
+    for argument in arguments:
+        if isinstance(argument, Mapping) and isinstance(argument.get(_UNRECORDED), str):
+            raise GuidekitError(f"these texts were made with {argument[_UNRECORDED]}")
+
+
+def recorded_plugin(plugin: Plugin, registry: Registry) -> dict[str, Any]:
+    if type(plugin) not in registry.origins:
+        kind = type(plugin).__name__
+        return unrecorded(f"an instance of {kind}, which no plugin file lists", "give it again")
+    return {"name": plugin.name, **plugin.values()}
+
+
+def recorded_rows(source: Any, field: str) -> Any:
+    """A file of targets or contexts by its name, or a short list as it is."""
+    if source is None:
+        return None
+    if isinstance(source, str | PathLike):
+        if not _is_stream(source):
+            return fspath(source)
+    elif isinstance(source, Sequence) and len(source) <= _MOST_ITEMS:
+        return [_plain(item) for item in source]
+    remedy = f'give {field}s=[row["{field}"] for row in rows]'
+    return unrecorded(f"a stream or a long list of {field}s", remedy)
+
+
+def recorded_target(target: Any) -> Any:
+    return None if target is None else _plain(target)
+
+
+def file_digests(*sources: Any) -> dict[str, str]:
+    """A hash of each of these arguments that is a file, by its name."""
+    digests = {}
+    for source in sources:
+        if isinstance(source, str | PathLike) and Path(source).is_file() and not _is_stream(source):
+            with Path(source).open("rb") as file:
+                digests[fspath(source)] = hashlib.file_digest(file, "sha256").hexdigest()[:16]
+    return digests
+
+
+def check_digests(recorded: Mapping[str, str], found: Mapping[str, str]) -> None:
+    for name, digest in recorded.items():
+        if found.get(name, digest) != digest:
+            raise GuidekitError(
+                f"{name} has changed since these texts were made; "
+                "to sample with it as it is now, leave out the argument digests"
+            )
+
+
+def _is_stream(source: str | PathLike[str]) -> bool:
+    path = Path(source)
+    return (path.is_relative_to("/dev") and not path.is_relative_to("/dev/shm")) or path.is_fifo()
+
+
+def _plain(item: Any) -> Any:
+    """NumPy's numbers are no JSON values."""
+    if not isinstance(item, Mapping):
+        return item
+    return {str(name): None if weight is None else float(weight) for name, weight in item.items()}

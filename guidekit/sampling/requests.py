@@ -1,0 +1,134 @@
+"""How many texts the user wants, and for which targets and contexts."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+from os import PathLike
+from typing import Any
+
+import numpy as np
+
+from guidekit.models.model import Model
+from guidekit.sampling.settings import MOST_TEXTS, Settings
+from guidekit.support.errors import GuidekitError, brief
+from guidekit.support.files import read_json_lines
+
+Target = str | Mapping[str, float]
+Targets = str | PathLike[str] | Iterable[Target]
+Contexts = str | PathLike[str] | Iterable[str]
+_TEXTS_PER_LABEL, _TEXTS_PER_TARGET = 3, 8
+_MOST_CONTEXTS, _MOST_CHARACTERS = 1_000_000, 100_000
+
+
+class Requests:
+    """All rows are read and checked here, in one pass, since a file may be a pipe."""
+
+    def __init__(
+        self,
+        model: Model,
+        settings: Settings,
+        target: Target | None = None,
+        targets: Targets | None = None,
+        contexts: Contexts | None = None,
+    ) -> None:
+        if target is not None and targets is not None:
+            raise GuidekitError("give one target or a list of targets, not both")
+        if settings.context is not None and contexts is not None:
+            raise GuidekitError("give one context or a list of contexts, not both")
+        self._model, n = model, settings.n
+
+        # Both kinds of row come round again if there are more texts than rows.
+        self._bare_labels: dict[int, str] = {}
+        if targets is not None:
+            self._vectors = self._parsed(islice(target_rows(targets), n or MOST_TEXTS + 1))
+            n = checked_count(len(self._vectors), n, MOST_TEXTS, targets, "targets")
+        elif target is not None:
+            self._vectors = self._parsed([("the target", target)])
+        else:
+            self._vectors = self._parsed([("the label", label) for label in model.labels])
+
+        self.contexts: list[tuple[str, str]] = []
+        if contexts is not None:
+            rows = islice(context_rows(contexts), settings.n or _MOST_CONTEXTS + 1)
+            self.contexts = [(where, checked_context(text, where)) for where, text in rows]
+            found = checked_count(
+                len(self.contexts), settings.n, _MOST_CONTEXTS, contexts, "contexts"
+            )
+            if n not in (None, found):
+                raise GuidekitError(
+                    f"there are {n:,} targets and {found:,} contexts; give as many of each, or -n"
+                )
+            n = found
+        elif settings.context is not None:
+            self.contexts = [("", checked_context(settings.context, "--context"))]
+
+        labels_in_turn = target is None and model.labels
+        self.count = n or (
+            _TEXTS_PER_LABEL * len(model.labels) if labels_in_turn else _TEXTS_PER_TARGET
+        )
+
+    def target(self, index: int) -> str | list[float]:
+        """A bare label, or a vector."""
+        if not len(self._vectors):
+            return []
+        row = index % len(self._vectors)
+        return self._bare_labels.get(row) or self._vectors[row].tolist()
+
+    def context(self, index: int) -> tuple[str, str]:
+        """The context's location for error messages, and its text."""
+        return self.contexts[index % len(self.contexts)] if self.contexts else ("", "")
+
+    def _parsed(self, rows: Iterable[tuple[str, Any]]) -> np.ndarray:
+        """An array keeps a long list small. A bare label's row is zeros, with its name apart."""
+        labels = len(self._model.labels)
+
+        def vectors() -> Iterator[list[float]]:
+            for row, (where, target) in enumerate(rows):
+                parsed = self._model.parse_target(target, where)
+                if isinstance(parsed, str):
+                    self._bare_labels[row] = parsed
+                    parsed = [0.0] * labels
+                yield parsed
+
+        return np.fromiter(vectors(), (float, max(labels, 1)))
+
+
+def target_rows(targets: Targets) -> Iterator[tuple[str, Any]]:
+    """Each target of a file or a list, with its location for error messages."""
+    return _rows(targets, "target")
+
+
+def context_rows(contexts: Contexts) -> Iterator[tuple[str, Any]]:
+    return _rows(contexts, "context")
+
+
+def _rows(source: Any, field: str) -> Iterator[tuple[str, Any]]:
+    if not isinstance(source, str | PathLike):
+        yield from ((f"{field} {number}", item) for number, item in enumerate(source, 1))
+        return
+    for where, record in read_json_lines(source):
+        if field not in record:
+            raise GuidekitError(f'{where}: the field "{field}" is missing')
+        yield where, record[field]
+
+
+def checked_count(found: int, wanted: int | None, most: int, source: Any, what: str) -> int:
+    name = source if isinstance(source, str | PathLike) else "the list"
+    if found > most:
+        raise GuidekitError(f"{name} is over the limit of {most:,} {what}")
+    if found < (wanted or 1):
+        raise GuidekitError(f"{name} has {found} {what}" + (f", not {wanted}" if wanted else ""))
+    return found
+
+
+def checked_context(text: Any, where: str) -> str:
+    """A space at its end would become a token of its own, before the text's first word."""
+    if not isinstance(text, str) or not text.strip():
+        raise GuidekitError(f"{where}: a context must have some text, not {brief(text)}")
+    if len(text) > _MOST_CHARACTERS:
+        raise GuidekitError(
+            f"{where}: the context is too long; the limit is {_MOST_CHARACTERS:,} characters"
+        )
+    if re.search("[\ud800-\udfff]", text):
+        raise GuidekitError(f"{where}: the context is not valid Unicode")
+    return text.strip()

@@ -1,0 +1,162 @@
+"""The kinds of model that `train` makes: the options of each, and how it is built."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from tokenizers import Tokenizer
+
+from guidekit.data.corpus import Corpus
+from guidekit.data.preparing import CorpusOptions
+from guidekit.models.continuous import ContinuousModel
+from guidekit.models.denoiser import Architecture, ConditionedShape, Denoiser
+from guidekit.models.folder import read_tokenizer
+from guidekit.models.hub.adapter import AdapterModel, AdapterShape, StoredAdapter
+from guidekit.models.masked_denoiser import MaskedDenoiser, OwnMaskedModel
+from guidekit.models.model import Model
+from guidekit.models.statistics import UnitStatistics, summarise
+from guidekit.plugin.options import Options
+from guidekit.training import presets, starting
+
+_CONTINUOUS_ONLY = ("self_conditioning", "embeddings_from")
+
+
+class Builder(ABC):
+    """Knows where a run starts from: nothing, an earlier model, or a pretrained network.
+
+    `unused` lists the `[training]` options that mean nothing to this kind. `base_sections` take
+    the place of a preset when there is a model to start from.
+    """
+
+    kind: ClassVar[str]
+    process: ClassVar[str]
+    shape_class: ClassVar[type[Options]]
+    unused: ClassVar[tuple[str, ...]] = ()
+    base_sections: ClassVar[presets.Sections] = presets.FINE_TUNE
+
+    @property
+    @abstractmethod
+    def tokenizer(self) -> Tokenizer | None:
+        """The tokenizer that the corpus must have, or None to train one."""
+
+    @abstractmethod
+    def inherited(self) -> presets.Sections:
+        """The options that the starting model fixes."""
+
+    @abstractmethod
+    def build(self, recipe: presets.Recipe, corpus: Corpus, max_length: int, fresh: bool) -> Model:
+        """The model, ready to train. Unless it is `fresh`, a checkpoint will give its weights."""
+
+    def limit_length(self, options: CorpusOptions) -> None:  # noqa: B027
+        """Lower `max_length` to what the network reads."""
+
+    def untrained(self, recipe: presets.Recipe) -> list[str]:
+        """The names of the tensors that a checkpoint needs beside the trained weights."""
+        return []
+
+    def record(self) -> dict[str, Any]:
+        """What `--resume` needs to make this builder again."""
+        return {"kind": self.kind}
+
+
+@dataclass
+class _OwnBuilder(Builder):
+    """One of guidekit's own networks, from scratch or as a fine-tune of `start`."""
+
+    start: Any = None
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        return self.start.tokenizer if self.start else None
+
+    def inherited(self) -> presets.Sections:
+        if not self.start:
+            return {}
+        return {
+            "model": self.start.network.shape.values(),
+            "data": {"max_length": self.start.max_length},
+        }
+
+    def untrained(self, recipe: presets.Recipe) -> list[str]:
+        return ["table"] if recipe.training.freeze_embeddings else []
+
+
+class ContinuousBuilder(_OwnBuilder):
+    kind = ContinuousModel.kind
+    process = "continuous"
+    shape_class = Architecture
+
+    def build(self, recipe: presets.Recipe, corpus: Corpus, max_length: int, fresh: bool) -> Model:
+        tokenizer, options = read_tokenizer(corpus.folder), recipe.training
+        network = Denoiser(recipe.model, tokenizer.get_vocab_size(), len(corpus.labels), max_length)
+        if self.start:
+            starting.start_from(network, corpus.labels, self.start.network, self.start.labels)
+        elif fresh:
+            starting.start_fresh(network, corpus, tokenizer, options.embeddings_from)
+        network.table.requires_grad_(not options.freeze_embeddings)
+        self_conditioned = options.self_conditioning > 0
+        return ContinuousModel(
+            "", network, tokenizer, corpus.labels, _statistics(corpus), self_conditioned
+        )
+
+    def untrained(self, recipe: presets.Recipe) -> list[str]:
+        return ["log_frequency", *super().untrained(recipe)]
+
+
+class MaskedBuilder(_OwnBuilder):
+    kind = OwnMaskedModel.kind
+    process = "masked"
+    shape_class = ConditionedShape
+    unused = _CONTINUOUS_ONLY
+
+    def build(self, recipe: presets.Recipe, corpus: Corpus, max_length: int, fresh: bool) -> Model:
+        tokenizer = read_tokenizer(corpus.folder)
+        vocabulary = tokenizer.get_vocab_size()
+        network = MaskedDenoiser(recipe.model, vocabulary, len(corpus.labels), max_length)
+        if self.start:
+            starting.start_from(network, corpus.labels, self.start.network, self.start.labels)
+        elif fresh:
+            network.head.bias.data.copy_(starting.log_frequencies(corpus, vocabulary))
+        network.table.requires_grad_(not recipe.training.freeze_embeddings)
+        return OwnMaskedModel("", network, tokenizer, corpus.labels, _statistics(corpus))
+
+
+@dataclass
+class AdapterBuilder(Builder):
+    """An adapter on the frozen `base`: a new one, or one that goes on from `stored`."""
+
+    base: AdapterModel
+    stored: StoredAdapter | None = None
+
+    kind = AdapterModel.kind
+    process = "masked"
+    shape_class = AdapterShape
+    unused = (*_CONTINUOUS_ONLY, "dropout", "compile")
+    base_sections = presets.ADAPTER
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.base.tokenizer
+
+    def inherited(self) -> presets.Sections:
+        return {"model": self.stored.shape.values()} if self.stored else {}
+
+    def limit_length(self, options: CorpusOptions) -> None:
+        options.max_length = min(options.max_length, self.base.max_length)
+
+    @torch.no_grad()
+    def build(self, recipe: presets.Recipe, corpus: Corpus, max_length: int, fresh: bool) -> Model:
+        corpus.check_fits(self.base.max_length)
+        self.base.attach(recipe.model, corpus.labels, _statistics(corpus))
+        if self.stored:
+            starting.start_from_adapter(self.base, self.stored)
+        return self.base
+
+    def record(self) -> dict[str, Any]:
+        return {"kind": self.kind, "base": self.base.base_record}
+
+
+def _statistics(corpus: Corpus) -> dict[str, UnitStatistics]:
+    train = corpus.train
+    return summarise(train.lengths, train.labels, train.units, corpus.labels)

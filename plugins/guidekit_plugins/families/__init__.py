@@ -1,0 +1,1 @@
+"""Families, which say how each kind of pretrained network is called."""

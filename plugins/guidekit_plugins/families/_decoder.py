@@ -1,0 +1,83 @@
+"""What the families share whose networks are decoders, trained to see the whole text."""
+
+import re
+from pathlib import PurePath
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from guidekit import Family, Source, option
+
+
+class Decoder(Family):
+    """Runs the weights in a causal class of `transformers`, with a mask that hides only padding.
+
+    A network that no such class fits is run by its repository's code.
+    """
+
+    abstract = True
+    turn_ends: ClassVar[tuple[str, ...]] = ("<|im_end|>", "<|eot_id|>", "<|endoftext|>")
+
+    own_code: bool = option(False, "run the repository's code, even where transformers has a class")
+
+    def native_config(self, source: Source) -> Any:
+        """A config of `transformers` that computes the same, or None."""
+        raise NotImplementedError("a decoder family defines native_config(source)")
+
+    def renamed_weights(self) -> dict[str, str]:
+        """Patterns in the stored weights' names, and what `transformers` calls them."""
+        return {}
+
+    def load_network(self, source: Source, dtype: torch.dtype) -> Any:
+        from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+        config = None if self.own_code else self.native_config(source)
+        if config is None:
+            return source.load_with_own_code(dtype)
+        return source.load_network(
+            MODEL_FOR_CAUSAL_LM_MAPPING[type(config)],
+            dtype,
+            config=config,
+            key_mapping=self.renamed_weights() or None,
+            attn_implementation="sdpa",
+        )
+
+    def logits(self, network: Any, tokens: Tensor, attention: Tensor) -> Tensor:
+        if not type(network).__module__.startswith("transformers.models."):
+            return self.own_logits(network, tokens, attention)
+        # `transformers` takes a mask of four dimensions as it is, and adds no causal one.
+        return network(input_ids=tokens, attention_mask=square(attention), use_cache=False).logits
+
+    def own_logits(self, network: Any, tokens: Tensor, attention: Tensor) -> Tensor:
+        """The call of the repository's class."""
+        return super().logits(network, tokens, attention)
+
+    def end_tokens(self, source: Source, tokenizer: Any, chat: bool) -> set[int]:
+        vocabulary = tokenizer.get_vocab()
+        named = {vocabulary[name] for name in self.turn_ends if name in vocabulary}
+        return super().end_tokens(source, tokenizer, chat) | named
+
+    def chats(self, source: Source, tokenizer: Any) -> bool:
+        """Base models come with a chat template too, which they were never trained on."""
+        words = set(re.split(r"[\W_]+", PurePath(source.name.partition("@")[0]).name.lower()))
+        if self.chat is None and "base" in words and not words & {"chat", "instruct", "sft"}:
+            return False
+        return super().chats(source, tokenizer)
+
+
+def square(attention: Tensor) -> Tensor:
+    """(rows, 1, length, length): every place sees every place that is no padding."""
+    return attention[:, None, None, :].expand(-1, 1, attention.shape[1], -1)
+
+
+def config_like(source: Source, model_type: str) -> Any:
+    """The repository's config as one of this type, if it has the fields of such a decoder."""
+    from transformers import CONFIG_MAPPING
+
+    sizes = {"hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"}
+    if not sizes <= source.config.keys():
+        return None
+    left_out = ("model_type", "architectures", "auto_map")
+    fields = {key: value for key, value in source.config.items() if key not in left_out}
+    return CONFIG_MAPPING[model_type](**fields)

@@ -1,0 +1,54 @@
+"""Dream-org's models, which are Qwen2 networks that kept its shifted logits."""
+
+from typing import Any
+
+from torch import Tensor
+
+from guidekit import Family, Source
+from guidekit_plugins.families._decoder import Decoder, config_like, square
+
+_TRAINED_LENGTH = 2048
+
+
+class Dream(Decoder):
+    """Dream-org/Dream-v0-Base-7B, Dream-v0-Instruct-7B and their fine-tunes."""
+
+    name = "dream"
+    shift = 1
+
+    @classmethod
+    def claims(cls, source: Source) -> bool:
+        return source.model_type == "dream"
+
+    def native_config(self, source: Source) -> Any:
+        return config_like(source, "qwen2")
+
+    def load_tokenizer(self, source: Source) -> Any:
+        """Its own tokenizer class is a copy of Qwen2's."""
+        import transformers
+
+        if source.has("tokenizer.json"):
+            return super().load_tokenizer(source)
+        return source.load_tokenizer(transformers.Qwen2TokenizerFast)
+
+    def own_logits(self, network: Any, tokens: Tensor, attention: Tensor) -> Tensor:
+        return network(input_ids=tokens, attention_mask=square(attention)).logits
+
+    def positions(self, source: Source, network: Any) -> int:
+        return min(source.config.get("max_position_embeddings", _TRAINED_LENGTH), _TRAINED_LENGTH)
+
+    def start_tokens(self, source: Source, tokenizer: Any) -> list[int]:
+        """The first place reads its logits from the one before it, so there must be one."""
+        choices = (
+            tokenizer.bos_token_id,
+            source.config.get("bos_token_id"),
+            tokenizer.eos_token_id,
+        )
+        return [token for token in choices if token is not None][:1]
+
+    def defaults(self, chat: bool) -> dict[str, Any]:
+        return {"order": "entropy", "temperature": 0.2}
+
+
+def families() -> list[type[Family]]:
+    return [Dream]

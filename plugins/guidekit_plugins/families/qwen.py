@@ -1,0 +1,32 @@
+"""Qwen2, Qwen3 and Llama networks that were trained on to be masked models, as dllm's are."""
+
+from typing import Any
+
+from guidekit import Family, Source
+from guidekit_plugins.families._decoder import Decoder, config_like
+
+_TYPES = ("qwen2", "qwen3", "llama")
+
+
+class Qwen(Decoder):
+    """Qwen-based diffusion models, such as dllm-hub/Qwen3-0.6B-diffusion-mdlm-v0.1."""
+
+    name = "qwen"
+
+    @classmethod
+    def claims(cls, source: Source) -> bool:
+        converted = source.model_type.startswith("a2d-")
+        bidirectional = converted or source.config.get("is_causal") is False
+        return bidirectional and source.model_type.removeprefix("a2d-") in _TYPES
+
+    def native_config(self, source: Source) -> Any:
+        model_type = source.model_type.removeprefix("a2d-")
+        return config_like(source, model_type) if model_type in _TYPES else None
+
+    def mask_id(self, source: Source, tokenizer: Any) -> int | None:
+        stated = super().mask_id(source, tokenizer)
+        return tokenizer.get_vocab().get("<|mask|>") if stated is None else stated
+
+
+def families() -> list[type[Family]]:
+    return [Qwen]

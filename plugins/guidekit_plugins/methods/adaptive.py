@@ -1,0 +1,41 @@
+"""Adaptive classifier-free guidance (A-CFG), 2505.20199."""
+
+import math
+
+from torch import Tensor
+
+from guidekit import MASK, Branch, Guidance, Prediction, Run, Step, option
+
+
+class Adaptive(Guidance):
+    """Classifier-free guidance whose u also has the least certain visible tokens masked."""
+
+    name = "adaptive"
+    processes = ("masked",)
+    scale: float = option(1.5, "as in cfg")
+    share: float = option(0.3, "ρ, of the written tokens that u does not see", low=0, high=1)
+    keep_condition: bool = option(False, "let u see the label and the context")
+
+    def start(self, run: Run) -> None:
+        run.predict_everywhere()
+
+    def branches(self, step: Step) -> dict[str, Branch]:
+        return {} if step.scale(self.scale) == 1 else {"c": Branch(step.condition)}
+
+    def combine(self, step: Step, predictions: dict[str, Prediction]) -> Prediction:
+        c = predictions["c"]
+        written = step.free & (step.x_t != MASK)
+        hidden = least_certain(c.x0.amax(-1), written, self.share)
+        condition = step.condition if self.keep_condition else None
+        u = step.predict(Branch(condition, state=step.x_t.masked_fill(hidden, MASK)))
+        return c.with_x0(u.x0 + step.scale(self.scale) * (c.x0 - u.x0))
+
+
+def least_certain(certainty: Tensor, written: Tensor, share: float) -> Tensor:
+    """A (rows, length) mask of that share of each row's written places, rounded down."""
+    ranks = certainty.where(written, math.inf).argsort(dim=-1, stable=True).argsort(-1)
+    return written & (ranks + 1 <= share * written.sum(-1, keepdim=True).double() + 1e-9)
+
+
+def guidance_methods() -> list[type[Guidance]]:
+    return [Adaptive]

@@ -1,0 +1,1 @@
+"""Orders, which choose the masks that open next."""

@@ -1,0 +1,246 @@
+"""Each method's prediction on the masked process, against its formula on the true posterior."""
+
+import numpy as np
+import pytest
+import torch
+
+import guidekit
+from exact import GIVEN_LABEL, LABELS, SENTENCES, WORDS, shares
+from exact_masked import VOCABULARY, ExactMaskedModel, guided, joint, marginals, mixed
+from guidekit import MASK, GuidekitError
+from guidekit.diffusion.masked.prediction import TokenPrediction
+from guidekit.models.masked_classifier import BagShape, MaskedClassifier
+from guidekit_plugins.methods import adaptive, apg, particles
+
+MANY = {"n": 4000, "batch_size": 4000}
+
+
+def predictions(model, guidance, **options):
+    """The state, the weight, the place and the guided probabilities, for each mask at each step."""
+    seen = []
+
+    def observe(step, prediction):
+        for row, entry in step.changing.nonzero().tolist():
+            place, p = int(step.places[row, entry]), prediction.x0[row, entry].exp().numpy()
+            seen.append((step.x_t[row].tolist(), step.weight, place, p))
+
+    options = {"n": 6, "order": "margin", "schedule": "linear", **options}
+    list(guidekit.sample(model=model, guidance=guidance, observers=[observe], **options))
+    assert len(seen) >= 18
+    return seen
+
+
+def avoiding(state, f):
+    c, u, n = (marginals(state, label) for label in ("glad", None, "sad"))
+    return mixed((c, 1 + 2 * f), (u, -2 * f + 0.5 * f), (n, -0.5 * f))
+
+
+def projected(state, f):
+    """Weighted least squares of d on c and a constant, over the possible tokens."""
+    rows = np.zeros((3, len(VOCABULARY)))
+    for row, c, u in zip(rows, marginals(state, "glad"), marginals(state), strict=True):
+        p = c[c > 0]
+        log_c, d = np.log(p), np.log(p / u[c > 0])
+        slope = np.polyfit(log_c, d, 1, w=np.sqrt(p))[0] if np.ptp(log_c) > 1e-9 else 0
+        plain = d - p @ d
+        damped = plain - 0.75 * slope * (log_c - p @ log_c)
+        row[c > 0] = p * np.exp(2 * f * np.minimum(damped, plain.clip(0)))
+    return rows / rows.sum(-1, keepdims=True)
+
+
+RULES = {
+    "none": lambda state, f: marginals(state),
+    "cfg": lambda state, f: guided(state, 1 + f),
+    "cfg:scale=3,space=logits": lambda state, f: guided(state, 1 + 2 * f),
+    "negative:avoid=sad,scale=3,strength=0.5": avoiding,
+    "apg:scale=3,along=1": lambda state, f: guided(state, 1 + 2 * f),
+    "apg:scale=3,along=0.25": projected,
+    "auto:scale=3": lambda state, f: mixed(
+        (marginals(state, "glad"), 1 + 2 * f), (marginals(state, "glad", 0.5), -2 * f)
+    ),
+    "adaptive:scale=3,share=0": lambda state, f: guided(state, 1 + 2 * f),
+    "adaptive:scale=3,share=1": lambda state, f: mixed(
+        (marginals(state, "glad"), 1 + 2 * f), (marginals([MASK] * 3), -2 * f)
+    ),
+    "adaptive:scale=3,share=1,keep_condition=true": lambda state, f: mixed(
+        (marginals(state, "glad"), 1 + 2 * f), (marginals([MASK] * 3, "glad"), -2 * f)
+    ),
+}
+
+
+@pytest.mark.parametrize("spec", RULES)
+def test_the_prediction_is_the_formula(exact_masked, spec):
+    for state, f, place, p in predictions(exact_masked, spec, target="glad"):
+        assert p == pytest.approx(RULES[spec](state, f)[place], abs=2e-4)
+
+
+def test_a_negative_context_acts_as_a_negative_label_does():
+    spec = "negative:context=sad,scale=3,strength=0.5"
+    for state, f, place, p in predictions(ExactMaskedModel(labels=[]), spec, context="glad"):
+        assert p == pytest.approx(avoiding(state, f)[place], abs=2e-4)
+
+
+def test_an_ensemble_adds_each_models_guidance(exact_masked, monkeypatch):
+    monkeypatch.setattr(guidekit.Run, "load_partner", lambda run, name: ExactMaskedModel())
+    both = ["cfg:scale=3", "ensemble:model=other,target=sad,scale=-0.5"]
+    for state, f, place, p in predictions(exact_masked, both, target="glad"):
+        assert p == pytest.approx(avoiding(state, f)[place], abs=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("options", "weights"),
+    [
+        ({"schedule": "stepped:levels=1/0.5/0"}, [1, 0.5, 0]),
+        ({"schedule": "linear:rising=true"}, [0, 1 / 3, 2 / 3]),
+        ({"schedule": "constant", "mask_last": 1}, [1, 1, 0]),
+        ({"schedule": "constant", "mask_last": "50%"}, [1, 0, 0]),
+    ],
+)
+def test_progress_is_the_share_of_the_steps(exact_masked, options, weights):
+    for state, _, place, p in predictions(exact_masked, "cfg:scale=3", target="glad", **options):
+        f = weights[3 - state.count(MASK)]
+        assert p == pytest.approx(guided(state, 1 + 2 * f)[place], abs=2e-4)
+
+
+def test_adaptive_hides_the_least_certain_written_tokens():
+    certainty = torch.tensor([[0.1, 0.9, 0.2, 0.5, 0.3, 0.0]])
+    written = torch.tensor([[False, True, True, True, True, False]])
+    hidden = adaptive.least_certain(certainty, written, 0.7)
+    assert hidden.nonzero()[:, 1].tolist() == [2, 4]
+
+
+def test_apg_raises_no_token_that_both_branches_rule_out():
+    class Step:
+        process = "masked"
+
+        def scale(self, scale):
+            return scale
+
+    c, u = (TokenPrediction(torch.tensor([[[top, 0, -40]]])) for top in (3.0, 0.1))
+    assert apg.APG(scale=4).combine(Step(), {"c": c, "u": u}).x0[0, 0, 2] < -30
+
+
+class BayesClassifier:
+    """log p(label | state) by counting, and its exact change with each token in each place."""
+
+    labels = ("sad", "glad")
+
+    def token_effects(self, x_t, target, places):
+        states, inverse = x_t.unique(dim=0, return_inverse=True)
+        effects = torch.tensor(
+            np.array([self._effects(state) for state in states.tolist()])
+        ).float()
+        by_place = (effects[inverse] * target[:, None, None]).sum(-1)
+        return torch.take_along_dim(by_place, places[..., None], 1)
+
+    def _effects(self, state):
+        def log_p(state):
+            return np.log([joint(state, y).sum() + 1e-12 for y in self.labels]) - np.log(
+                2 * joint(state).sum() + 2e-12
+            )
+
+        tokens = range(len(VOCABULARY))
+        return [
+            [log_p([*state[:i], v, *state[i + 1 :]]) - log_p(state) for v in tokens]
+            for i in range(3)
+        ]
+
+
+@pytest.mark.parametrize("label", LABELS)
+def test_classifier_guidance_at_scale_1_is_bayes_rule(exact_masked, monkeypatch, label):
+    monkeypatch.setattr(
+        "guidekit_plugins.methods.classifier.load_classifier", lambda *_: BayesClassifier()
+    )
+    found = shares(
+        guidekit.sample(label, model=exact_masked, guidance="classifier:scale=1", **MANY)
+    )
+    assert found == pytest.approx(GIVEN_LABEL[LABELS.index(label)], abs=0.025)
+
+
+@pytest.mark.parametrize("target", [[0.0, 1.0], [0.8, 0.2]])
+def test_the_taylor_form_is_close_to_trying_each_token_and_promises_no_more_than_a_perfect_fit(
+    exact_masked, target
+):
+    torch.manual_seed(0)
+    classifier = MaskedClassifier(BagShape(width=16), exact_masked, LABELS).requires_grad_(False)
+    state, target = torch.tensor([[MASK, 2, MASK, 5] * 4]), torch.tensor([target])
+    tried = state.repeat(len(VOCABULARY), 1)
+    tried[:, 0] = torch.arange(len(VOCABULARY))
+    before, after = (
+        (target * classifier.clean_log_probabilities(x)).sum(-1) for x in (state, tried)
+    )
+    taylor = classifier.token_effects(state, target, state.new_zeros(1, 1))[0, 0]
+    assert (taylor - (after - before)).norm() < 0.1 * taylor.norm()
+
+    classifier._all_votes = 1e4 * classifier._all_votes
+    best = classifier.token_effects(state, target, state.new_zeros(1, 1)).max()
+    assert before + best == pytest.approx(
+        -torch.distributions.Categorical(target).entropy(), abs=1e-5
+    )
+
+
+def test_a_classifier_alone_withholds_the_label_and_not_the_context(monkeypatch):
+    monkeypatch.setattr(
+        "guidekit_plugins.methods.classifier.load_classifier", lambda *_: BayesClassifier()
+    )
+    options = {"context": "glad", "guidance": "classifier:scale=0,target=sad", **MANY}
+    samples = list(guidekit.sample(model=ExactMaskedModel(labels=[]), **options))
+    assert shares(samples) == pytest.approx(GIVEN_LABEL[0], abs=0.025)
+    assert samples[0].target == {"sad": 1, "glad": 0}
+
+
+@pytest.mark.parametrize(
+    ("spec", "kept"),
+    [("words=lost", [0, 0, 0, 0, 1, 1]), ("avoid=won", [0, 0, 1, 1, 1, 1])],
+)
+def test_keywords_condition_on_a_word(exact_masked, spec, kept):
+    # The word's place is the first to open, so that the independent estimate is exact.
+    class Middle(guidekit.Order):
+        def priority(self, step):
+            return torch.tensor([0, 1, 0]).expand_as(step.x_t)
+
+    found = shares(
+        guidekit.sample(
+            "glad", model=exact_masked, guidance=f"keywords:{spec}", order=Middle(), **MANY
+        )
+    )
+    expected = GIVEN_LABEL[0] * kept
+    assert found == pytest.approx(expected / expected.sum(), abs=0.025)
+
+
+def test_keywords_weigh_a_token_by_the_chance_of_the_phrase_with_it_in_place(exact_masked):
+    he, lost = WORDS.index("he"), WORDS.index("lost")
+    seen = predictions(exact_masked, "keywords:words=he lost", target="glad", order="left")
+    _, _, place, p = seen[0]
+    assert (place, p[he]) == (0, pytest.approx(1, abs=1e-4))
+    assert all(p[lost] > 0.999 for _, _, place, p in seen if place == 1)
+
+
+def test_particles_find_a_sentence_as_often_as_k_draws_do(exact_masked):
+    class Wanting(particles.Particles):
+        def load(self, run):
+            pass
+
+        def reward(self, step, tokens):
+            return torch.tensor([float(text == SENTENCES[2]) for text in step.model.decode(tokens)])
+
+    def found(**options):
+        many = {"n": 1500, "batch_size": 1500}
+        return shares(
+            guidekit.sample("glad", model=exact_masked, guidance=Wanting(**options), **many)
+        )[2]
+
+    assert found(k=4, every=0) == pytest.approx(1 - 0.85**4, abs=0.04)
+    assert found(k=4, every=1, scale=3) > 0.4
+
+
+@pytest.mark.parametrize("name", ["cfg++", "clamp", "neighbours", "zero-star", "cfg:rescale=0.5"])
+def test_the_other_methods_say_that_they_are_continuous(exact_masked, name):
+    with pytest.raises(GuidekitError, match="is for the continuous process") as refusal:
+        guidekit.sample(model=exact_masked, guidance=name)
+    assert "add processes" not in str(refusal.value)
+
+
+def test_a_method_that_names_no_process_is_told_what_to_add(exact_masked):
+    with pytest.raises(GuidekitError, match=r'add processes = \("continuous", "masked"\)'):
+        guidekit.sample(model=exact_masked, guidance=type("Mine", (guidekit.Guidance,), {})())

@@ -1,0 +1,154 @@
+"""Tiny random networks, saved as each family's real checkpoints are."""
+
+import json
+import re
+from types import SimpleNamespace
+
+import torch
+from safetensors.torch import load_file, save_file
+from tokenizers import AddedToken, Tokenizer, processors
+
+from guidekit.data.tokenizer import train_tokenizer
+from toy import rows
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+SIZES = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "initializer_range": 0.3,
+}
+# The class that MDLM's repository would bring: no attention mask, and a time input.
+MDLM_CODE = """
+from pathlib import Path
+
+import torch
+from transformers import PretrainedConfig, PreTrainedModel
+from transformers.modeling_outputs import MaskedLMOutput
+
+Path("the-code-ran").touch()
+
+
+class Config(PretrainedConfig):
+    model_type = "mdlm"
+
+
+class Network(PreTrainedModel):
+    config_class = Config
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.backbone = torch.nn.Module()
+        self.backbone.vocab_embed = torch.nn.Embedding(config.vocab_size, 8)
+        self.backbone.output_layer = torch.nn.Module()
+        self.backbone.output_layer.linear = torch.nn.Linear(8, config.vocab_size)
+        self.post_init()
+
+    def forward(self, input_ids, timesteps, return_dict):
+        x = self.backbone.vocab_embed(input_ids)
+        mixed = x.cumsum(1).sin() + x.mean(1, True)
+        return MaskedLMOutput(logits=self.backbone.output_layer.linear(mixed))
+"""
+LLADA_NAMES = {
+    r"model\.layers\.": "model.transformer.blocks.",
+    r"model\.embed_tokens": "model.transformer.wte",
+    r"model\.norm": "model.transformer.ln_f",
+    "lm_head": "model.transformer.ff_out",
+    r"self_attn\.o_proj": "attn_out",
+    r"mlp\.gate_proj": "ff_proj",
+    r"mlp\.down_proj": "ff_out",
+    "input_layernorm": "attn_norm",
+    "post_attention_layernorm": "ff_norm",
+    r"self_attn\.|mlp\.": "",
+}
+
+
+def tokenizer(specials, markers=None, **roles):
+    from transformers import PreTrainedTokenizerFast
+
+    made = Tokenizer.from_str(train_tokenizer((text for text, _ in rows()), 400).to_str())
+    made.pre_tokenizer.add_prefix_space = False
+    made.add_special_tokens([AddedToken(name, special=True) for name in specials])
+    if markers:
+        ids = [(name, made.token_to_id(name)) for name in markers]
+        made.post_processor = processors.TemplateProcessing(
+            " $A ".join(markers), special_tokens=ids
+        )
+    return PreTrainedTokenizerFast(tokenizer_object=made, **roles)
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def write_networks(root):
+    """`bert`, `roberta`, `qwen`, `dream`, `llada` and `mdlm`; `qwen2` and `llama` are causal."""
+    import transformers as hf
+
+    def save(name, network, its_tokenizer, **config):
+        network.save_pretrained(root / name)
+        its_tokenizer.save_pretrained(root / name)
+        edit_config(root / name, **config)
+
+    torch.manual_seed(0)
+    specials = ["[CLS]", "[SEP]", "[PAD]", "[MASK]"]
+    marked = tokenizer(specials, specials[:2], mask_token="[MASK]", pad_token="[PAD]")
+    sizes = SIZES | {"vocab_size": len(marked) + 3, "pad_token_id": marked.pad_token_id}
+    save("bert", hf.BertForMaskedLM(hf.BertConfig(max_position_embeddings=160, **sizes)), marked)
+    positions = marked.pad_token_id + 1 + 40
+    roberta = hf.RobertaForMaskedLM(hf.RobertaConfig(max_position_embeddings=positions, **sizes))
+    save("roberta", roberta, marked)
+
+    specials = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|mask|>"]
+    chat = tokenizer(specials, eos_token="<|endoftext|>", chat_template=CHATML)
+    mask = chat.convert_tokens_to_ids("<|mask|>")
+    sizes = SIZES | {"vocab_size": len(chat), "num_key_value_heads": 1, "eos_token_id": None}
+    save(
+        "qwen",
+        hf.Qwen3ForCausalLM(hf.Qwen3Config(head_dim=16, **sizes)),
+        chat,
+        model_type="a2d-qwen3",
+    )
+    qwen2 = hf.Qwen2ForCausalLM(hf.Qwen2Config(**sizes))
+    save("qwen2", qwen2, chat)
+    save("dream", qwen2, chat, model_type="Dream", architectures=["DreamModel"], mask_token_id=mask)
+
+    llama = hf.LlamaForCausalLM(hf.LlamaConfig(rms_norm_eps=1e-5, **sizes))
+    save("llama", llama, chat)
+    save("llada", llama, chat)
+    _store_as_llada(root / "llada", len(chat), mask)
+
+    _write_mdlm(root / "mdlm", tokenizer(specials[:1], eos_token="<|endoftext|>"))
+    return SimpleNamespace(**{folder.name: folder for folder in root.iterdir()})
+
+
+def _store_as_llada(folder, vocabulary, mask):
+    weights = load_file(folder / "model.safetensors")
+    for old, new in LLADA_NAMES.items():
+        weights = {re.sub(old, new, name): value.clone() for name, value in weights.items()}
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    config = {"model_type": "llada", "architectures": ["LLaDAModelLM"], "mask_token_id": mask}
+    config |= {"block_type": "llama", "activation_type": "silu", "layer_norm_type": "rms"}
+    config |= {"rope": True, "weight_tying": False, "max_sequence_length": 128}
+    config |= {"d_model": 32, "mlp_hidden_size": 48, "n_layers": 2, "n_heads": 2, "n_kv_heads": 1}
+    (folder / "config.json").write_text(json.dumps(config | {"vocab_size": vocabulary}))
+
+
+def _write_mdlm(folder, its_tokenizer):
+    its_tokenizer.save_pretrained(folder)
+    vocabulary = len(its_tokenizer) + 1
+    (folder / "toy_mdlm.py").write_text(MDLM_CODE)
+    classes = {"AutoConfig": "toy_mdlm.Config", "AutoModelForMaskedLM": "toy_mdlm.Network"}
+    config = {"model_type": "mdlm", "auto_map": classes, "vocab_size": vocabulary}
+    (folder / "config.json").write_text(json.dumps(config))
+    weights = {
+        "backbone.vocab_embed.weight": torch.randn(vocabulary, 8),
+        "backbone.output_layer.linear.weight": torch.randn(vocabulary, 8),
+        "backbone.output_layer.linear.bias": torch.zeros(vocabulary),
+    }
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})

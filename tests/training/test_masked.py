@@ -1,0 +1,190 @@
+"""Training masked models: from scratch, as an adapter, and their classifiers."""
+
+import json
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import guidekit
+from exact import GIVEN_LABEL, TOKENS
+from guidekit.diffusion.randomness import Randomness
+from guidekit.training.config import TrainConfig
+from guidekit.training.loop import Trainer
+from operations import WAITING, recording
+from toy import NOUNS, rows, share_right, write_csv
+
+ADAPTER = {"training": {"batch_tokens": 256, "learning_rate": 0.01, "save_every": 1000}}
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return write_csv(tmp_path_factory.mktemp("masked") / "texts.csv")
+
+
+def test_the_loss_of_an_exact_denoiser_is_the_entropy_of_the_texts(exact_masked):
+    """The bound is tight for the true posterior, so this checks its weights."""
+    sentences = np.random.default_rng(0).choice(6, 30_000, p=GIVEN_LABEL[0])
+    tokens, labels = torch.tensor(TOKENS[sentences]), torch.tensor([[1.0, 0]]).expand(30_000, -1)
+    config = TrainConfig(condition_dropout=0, infill=0)
+    losses = exact_masked.process.loss(exact_masked, tokens, labels, Randomness("cpu", 0), config)
+    entropy = -GIVEN_LABEL[0] @ np.log(GIVEN_LABEL[0])
+    assert losses.sum(1).mean() == pytest.approx(entropy, rel=0.02)
+
+
+def test_a_tiny_model_from_scratch_steers_by_its_labels_and_by_a_classifier(cli, data):
+    cli("train", data, "-o", "m", "--preset", "tiny", "--process", "masked", "--steps", 600)
+    cli("train-classifier", data, "-o", "c", "--model", "m", "--steps", 60)
+    for guidance in ("cfg", "classifier:path=c", "particles:path=c"):
+        for label in NOUNS:
+            samples = guidekit.sample(label, model="m", guidance=guidance, n=50)
+            assert share_right(samples, label) >= 0.9, guidance
+    unguided = list(guidekit.sample("space", model="m", guidance="none", n=60))
+    assert min(share_right(unguided, label) for label in NOUNS) > 0.1
+
+    cli("train", data, "-o", "tuned", "--init", "m", "--steps", 2)
+    both = ["none", "ensemble:model=tuned,scale=2"]
+    assert share_right(guidekit.sample("space", model="m", guidance=both, n=20), "space") >= 0.9
+
+
+def pretrained(folder):
+    """A network that has learned the toy sentences, and nothing of their labels."""
+    import transformers as hf
+
+    torch.manual_seed(0)
+    tokenizer = hf.AutoTokenizer.from_pretrained(folder)
+    no_dropout = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+    config = hf.BertConfig.from_pretrained(folder, initializer_range=0.05, **no_dropout)
+    network = hf.BertForMaskedLM(config)
+    # Trained, the nouns' embeddings would become alike, and no adapter could part them again.
+    network.get_input_embeddings().requires_grad_(False).weight.normal_(std=0.3)
+    optimiser = torch.optim.Adam(network.parameters(), 0.01)
+    texts = tokenizer([text for text, _ in rows()], padding=True, return_tensors="pt")
+    for chosen in torch.randint(300, (150, 32)):
+        tokens, attention = texts.input_ids[chosen], texts.attention_mask[chosen]
+        masked = tokens.where(torch.rand(tokens.shape) < 0.4, tokenizer.mask_token_id)
+        optimiser.zero_grad()
+        network(masked, attention, labels=tokens).loss.backward()
+        optimiser.step()
+    network.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def adapter(tmp_path_factory, networks, data):
+    root = tmp_path_factory.mktemp("adapter")
+    base = pretrained(shutil.copytree(networks.bert, root / "base"))
+    guidekit.train(data, root / "adapter", init=base, config=ADAPTER, steps=150, device="cpu")
+    return SimpleNamespace(base=base, folder=root / "adapter")
+
+
+@pytest.mark.parametrize("label", NOUNS)
+def test_an_adapter_teaches_a_frozen_network_labels(adapter, label):
+    assert share_right(guidekit.sample(label, model=adapter.folder, n=60), label) >= 0.9
+
+
+def test_an_adapters_folder_holds_only_what_was_trained_and_names_its_base(adapter):
+    weights = load_file(adapter.folder / "model.safetensors")
+    assert all("lora_" in name or name.startswith("label_input.") for name in weights)
+    assert {value.dtype for value in weights.values()} == {torch.float16}
+    base = json.loads((adapter.folder / "config.json").read_text())["base"]
+    revision = guidekit.load_model(adapter.base).digest
+    assert base == {"name": str(adapter.base), "revision": revision, "family": "bert"}
+
+
+def test_an_adapter_goes_on_from_its_folder_with_more_labels(adapter):
+    nouns = {"animal": ["old"] * 2, **NOUNS}
+    guidekit.train(write_csv(Path("new.csv"), nouns=nouns), "m", init=adapter.folder, steps=2)
+    assert guidekit.load_model("m").labels == ["animal", "kitchen", "space"]
+    assert share_right(guidekit.sample("space", model="m", n=60), "space") >= 0.9
+
+
+def test_an_adapter_is_refused_with_a_base_that_is_gone_or_changed(cli, adapter, monkeypatch):
+    folder, base = shutil.copytree(adapter.folder, "m"), shutil.copytree(adapter.base, "base")
+    header = json.loads(Path(folder, "config.json").read_text())
+
+    def with_base(name):
+        header["base"]["name"] = name
+        Path(folder, "config.json").write_text(json.dumps(header))
+
+    with_base(str(Path(base).resolve()))
+    weights = load_file(adapter.base / "model.safetensors")
+    weights["bert.encoder.layer.1.output.dense.weight"][3, 4] += 0.1
+    save_file(weights, "base/model.safetensors", {"format": "pt"})
+    cli.refuses("trained on other weights", "sample", "--model", "m")
+
+    def unreachable(hub_id, file, revision):
+        raise ConnectionError(f"no route to {revision}")
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", unreachable)
+    with_base("owner/base")
+    cli.refuses("m needs its base network: owner/base@", "sample", "--model", "m")
+
+
+@pytest.mark.parametrize("kind", ["masked", "bert", "dream"])
+def test_a_resumed_run_ends_as_an_unbroken_one(networks, data, kind):
+    start = (
+        {"process": kind, "preset": "tiny"}
+        if kind == "masked"
+        else {"init": getattr(networks, kind)}
+    )
+    options = {"steps": 4, "batch_tokens": 64, "device": "cpu", **start}
+    guidekit.train(data, "whole", **options)
+    assert guidekit.train(data, "broken", max_minutes=0, **options).step == 1
+    guidekit.train(data, "broken", resume=True, device="cpu")
+    assert guidekit.load_model("whole").digest == guidekit.load_model("broken").digest
+
+
+def test_a_classifier_steers_a_network_that_has_no_labels(cli, networks, data):
+    cli("prepare", data, "-o", "corpus", "--model", networks.bert)
+    cli("train-classifier", "corpus", "-o", "c", "--model", networks.bert, "--steps", 80)
+
+    def nouns_of_space(guidance):
+        samples = list(guidekit.sample(model=networks.bert, guidance=guidance, n=40, length=4))
+        return sum(noun in s.text for s in samples for noun in NOUNS["space"]), samples[0].target
+
+    steered, target = nouns_of_space("classifier:path=c,target=space")
+    assert steered > 2 * nouns_of_space("none")[0]
+    assert target == {"kitchen": 0, "space": 1}
+    cli.refuses(
+        "give target=", "sample", "--model", networks.bert, "--guidance", "classifier:path=c"
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "config", "message"),
+    [
+        (("--process", "masked"), "[model]\nnoise = 'sqrt'", "no option 'noise'"),
+        (
+            ("--process", "masked"),
+            "[training]\nself_conditioning = 0.5",
+            "self_conditioning does nothing",
+        ),
+        (("--init", "bert", "--preset", "tiny"), "", "a preset sizes guidekit's own"),
+        (("--init", "bert", "--process", "continuous"), "", "cannot change the process"),
+        (("--init", "llama"), "", "ordinary causal"),
+        (("--family", "bert"), "", "--family is for a Hugging Face network"),
+    ],
+)
+def test_an_option_that_would_be_ignored_is_refused(cli, networks, data, flags, config, message):
+    Path("c.toml").write_text(config)
+    flags = [vars(networks).get(flag, flag) if flags[0] == "--init" else flag for flag in flags]
+    cli.refuses(message, "train", data, "-o", "m", "--config", "c.toml", *flags)
+    assert not Path("m").exists()
+
+
+def test_no_masked_training_step_reads_a_value_back_from_the_device(data, monkeypatch):
+    step, called = Trainer.step, []
+
+    def watched(trainer):
+        with recording(called):
+            return step(trainer)
+
+    monkeypatch.setattr(Trainer, "step", watched)
+    guidekit.train(data, "m", process="masked", preset="tiny", steps=2)
+    assert "_fused_adamw_" in called
+    assert not WAITING.intersection(called)
