@@ -3,9 +3,10 @@
 import gzip
 import json
 import os
+import re
 import tomllib
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,11 @@ from typing import Any
 from guidekit.support.errors import GuidekitError, brief, reason
 
 PathLike = str | os.PathLike[str]
+MOST_LINE_CHARACTERS = 4_000_000
+MOST_NESTING = 100
+_MOST_JSON_CHARACTERS = 200_000_000
+_MOST_TOML_CHARACTERS = 1_000_000
+_DEEP_DOTTED_KEY = re.compile(rf"""(?:\.[ \t]*+[\w"'-]++[ \t]*+){{{MOST_NESTING}}}""")
 
 
 def as_list(one_or_many: Any) -> list[Any]:
@@ -52,28 +58,94 @@ def json_line(record: Mapping[str, Any]) -> str:
     return json.dumps(record) + "\n"
 
 
+@contextmanager
+def open_text(path: PathLike, encoding: str | None = None) -> Iterator[Iterator[str]]:
+    """A file's lines with their ends. A line past the limit comes in pieces, to bound memory."""
+    opener = gzip.open if Path(path).suffix.lower() == ".gz" else open
+    with opener(path, "rt", encoding=encoding or "utf-8-sig", newline="") as file:
+        yield iter(lambda: file.readline(MOST_LINE_CHARACTERS + 1), "")
+
+
+def whole_lines(pieces: Iterable[str], path: PathLike) -> Iterator[str]:
+    """The lines of `open_text`, up to one that is past the limit."""
+    for number, line in enumerate(pieces, 1):
+        if len(line) > MOST_LINE_CHARACTERS:
+            raise too_long(f"{path}, line {number}")
+        yield line
+
+
+def too_long(what: str) -> GuidekitError:
+    return GuidekitError(f"{what} is over the limit of {MOST_LINE_CHARACTERS:,} characters")
+
+
+def too_deep(where: PathLike) -> GuidekitError:
+    return GuidekitError(f"{where} is nested past the limit of {MOST_NESTING} levels")
+
+
+def parse_nested(parse: Callable[[str], Any], text: str, where: PathLike) -> Any:
+    """`parse(text)`, within the limit on nesting."""
+    try:
+        value = parse(text)
+    except RecursionError:
+        raise too_deep(where) from None
+    if text.count("[") + text.count("{") > MOST_NESTING:
+        check_nesting(value, where)
+    return value
+
+
+def check_nesting(value: Any, where: PathLike) -> None:
+    level = [value]
+    for _ in range(MOST_NESTING + 1):
+        containers = [item for item in level if isinstance(item, dict | list)]
+        if not containers:
+            return
+        level = []
+        for container in containers:
+            level.extend(container.values() if isinstance(container, dict) else container)
+    raise too_deep(where)
+
+
 def read_json_lines(path: PathLike) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each object of a JSON Lines file, with its location for error messages."""
-    opener = gzip.open if Path(path).suffix.lower() == ".gz" else open
-    with reading(path), opener(path, "rt", encoding="utf-8-sig") as file:
-        for number, line in enumerate(file, 1):
-            where = f"{path}, row {number}"
-            if not line.strip():
-                continue
-            try:
-                record = json.loads(line)
-            except (ValueError, RecursionError) as error:
-                raise GuidekitError(
-                    f"{where}: expected one JSON object a line ({reason(error)})"
-                ) from None
-            if not isinstance(record, dict):
-                raise GuidekitError(f"{where}: expected a JSON object, not {brief(record)}")
-            yield where, record
+    with reading(path), open_text(path) as pieces:
+        yield from parse_json_lines(pieces, path)
+
+
+def parse_json_lines(pieces: Iterable[str], path: PathLike) -> Iterator[tuple[str, dict[str, Any]]]:
+    for number, line in enumerate(whole_lines(pieces, path), 1):
+        if not line.strip():
+            continue
+        where = f"{path}, row {number}"
+        try:
+            record = parse_nested(json.loads, line, where)
+        except ValueError as error:
+            raise GuidekitError(
+                f"{where}: expected one JSON object a line ({reason(error)})"
+            ) from None
+        if not isinstance(record, dict):
+            raise GuidekitError(f"{where}: expected a JSON object, not {brief(record)}")
+        yield where, record
+
+
+def read_json(path: PathLike) -> Any:
+    with reading(path):
+        return parse_nested(json.loads, _read_whole(path, _MOST_JSON_CHARACTERS), path)
 
 
 def read_toml(path: PathLike) -> dict[str, Any]:
     with reading(path):
-        return tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+        text = _read_whole(path, _MOST_TOML_CHARACTERS)
+        if _DEEP_DOTTED_KEY.search(text):  # tomllib's memory grows with the square of its depth
+            raise too_deep(path)
+        return parse_nested(tomllib.loads, text, path)
+
+
+def _read_whole(path: PathLike, most: int) -> str:
+    with Path(path).open(encoding="utf-8-sig") as file:
+        text = file.read(most + 1)
+    if len(text) > most:
+        raise GuidekitError(f"{path} is over the limit of {most:,} characters")
+    return text
 
 
 def check_output_file(path: PathLike, inputs: Iterable[PathLike], field: str) -> Path:

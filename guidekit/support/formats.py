@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from guidekit.support.errors import GuidekitError, reason
-from guidekit.support.files import PathLike, reading, write_text
+from guidekit.support.files import PathLike, read_json, write_text
 
 FORMAT_VERSION = 1
 
@@ -20,8 +20,7 @@ def write_header(path: Path, kind: str, content: Mapping[str, Any]) -> None:
 
 
 def read_header(path: Path, kind: str) -> dict[str, Any]:
-    with reading(path):
-        return check_header(json.loads(path.read_text(encoding="utf-8-sig")), kind, path)
+    return check_header(read_json(path), kind, path)
 
 
 def check_header(header: Any, kind: str, path: Path) -> dict[str, Any]:

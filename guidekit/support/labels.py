@@ -3,17 +3,57 @@
 import math
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from guidekit.support.errors import GuidekitError, brief, listing
 
 
+@lru_cache(maxsize=4096)
+def label_key(name: str) -> str:
+    """Names with one key are one label: letter case, spacing and Unicode form do not count."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def repeated_name(names: Iterable[str]) -> str | None:
+    """The first name that matches an earlier one."""
+    seen = set()
+    for name in names:
+        if label_key(name) in seen:
+            return name
+        seen.add(label_key(name))
+    return None
+
+
+def label_names(given: str | Iterable[object], where: str) -> list[str]:
+    """Distinct names, from a list or from `a,b,c`."""
+    items = given.split(",") if isinstance(given, str) else given
+    names = [unicodedata.normalize("NFC", str(item).strip()) for item in items]
+    if "" in names:
+        raise GuidekitError(f"{where}: name {names.index('') + 1} is empty")
+    if name := repeated_name(names):
+        raise GuidekitError(f"{where}: the label {brief(name)} is given twice")
+    return names
+
+
 def normalised(weights: Any, where: str) -> dict[str, float]:
     """Probabilities from a mapping of label to weight. A weight of None counts as absent."""
+    numbers = checked_weights(weights, where)
+    total = sum(numbers.values())
+    if not 0 < total < math.inf:
+        raise GuidekitError(f"{where}: the weights of the labels must have a finite sum above 0")
+    # Probabilities that were only rounded stay as given, so that outputs repeat their inputs.
+    if abs(total - 1) < 1e-4:
+        return numbers
+    return {name: number / total for name, number in numbers.items()}
+
+
+def checked_weights(weights: Any, where: str) -> dict[str, float]:
+    """The weights as numbers from 0 up, without those that are None."""
     if not isinstance(weights, Mapping):
         raise GuidekitError(f"{where}: expected label names with weights, not {brief(weights)}")
-    numbers: dict[str, float] = {}
+    numbers = {}
     for name, weight in weights.items():
         if weight is None:
             continue
@@ -27,21 +67,15 @@ def normalised(weights: Any, where: str) -> dict[str, float]:
                 f"not {brief(weight)}"
             )
         numbers[str(name).strip()] = number
-    total = sum(numbers.values())
-    if not 0 < total < math.inf:
-        raise GuidekitError(f"{where}: the weights of the labels must have a finite sum above 0")
-    # Probabilities that were only rounded stay as given, so that outputs repeat their inputs.
-    total = 1 if abs(total - 1) < 1e-4 else total
-    return {name: number / total for name, number in numbers.items()}
+    return numbers
 
 
 def label_index(name: str, labels: Sequence[str], where: str) -> int:
-    """The place of a label, whatever its letter case."""
-    name = unicodedata.normalize("NFC", name)
-    folded = [label.casefold() for label in labels]
-    if name.strip().casefold() not in folded:
+    """The place of the label that matches a name."""
+    keys = [label_key(label) for label in labels]
+    if label_key(name) not in keys:
         raise GuidekitError(f"{where}: no label {brief(name)}; labels: {listing(labels)}")
-    return folded.index(name.strip().casefold())
+    return keys.index(label_key(name))
 
 
 def as_vector(weights: Any, labels: Sequence[str], where: str) -> list[float]:
@@ -56,14 +90,18 @@ def parse_target(target: Any, labels: Sequence[str], where: str) -> str | list[f
     """The label of a bare name, or the vector of weights: a mapping, or `joy=0.7,sadness=0.3`."""
     if not isinstance(target, str):
         return as_vector(target, labels, where)
-    named = target.strip().casefold() in (label.casefold() for label in labels)
-    if named or not re.search("[=,/]", target):
+    is_label = label_key(target) in map(label_key, labels)
+    if is_label or not re.search("[=,/]", target):
         return labels[label_index(target, labels, where)]
-    pairs = [item.rpartition("=") for item in re.split("[,/]", target) if item.strip()]
-    weights = {(name if equals else last): (last if equals else 1) for name, equals, last in pairs}
-    if len({name.strip().casefold() for name in weights}) < len(pairs):
+    pairs = [_name_and_weight(item) for item in re.split("[,/]", target) if item.strip()]
+    if repeated_name(name for name, _ in pairs) is not None:
         raise GuidekitError(f"{where}: a label is given twice in {brief(target)}")
-    return as_vector(weights, labels, where)
+    return as_vector(dict(pairs), labels, where)
+
+
+def _name_and_weight(item: str) -> tuple[str, str]:
+    name, equals, weight = item.rpartition("=")
+    return (name, weight) if equals else (item, "1")
 
 
 def target_vector(target: Any, labels: Sequence[str], where: str) -> list[float]:
