@@ -4,14 +4,16 @@ from typing import Any
 import click
 
 import guidekit
-from guidekit.cli import flags
+from guidekit.cli import flags, reader_flags
 
 
 @click.command("eval")
 @click.argument("samples", metavar="FILE")
 @flags.judge
+@click.option("--labels", metavar="a,b,c", help="Names for the judge's outputs, in their order.")
 @flags.metric
 @flags.plugin
+@reader_flags.reader
 @flags.device
 @flags.as_json
 def command(as_json: bool, **options: Any) -> None:

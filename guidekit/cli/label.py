@@ -3,7 +3,7 @@ from typing import Any
 import click
 
 import guidekit
-from guidekit.cli import flags
+from guidekit.cli import flags, reader_flags
 from guidekit.support.distributed import is_main, sharing
 from guidekit.support.terminal import printable
 
@@ -12,7 +12,9 @@ from guidekit.support.terminal import printable
 @click.argument("inputs", nargs=-1, required=True)
 @click.option("-o", "--output", metavar="FILE", required=True, help="The JSON Lines file to write.")
 @flags.judge
+@click.option("--labels", metavar="a,b,c", help="Names for the judge's outputs, in their order.")
 @click.option("--split-sentences", is_flag=True, help="Follow each story with its sentences.")
+@reader_flags.reader
 @flags.device
 @flags.precision
 def command(**options: Any) -> None:

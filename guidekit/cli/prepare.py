@@ -3,7 +3,7 @@ from typing import Any
 import click
 
 import guidekit
-from guidekit.cli import flags
+from guidekit.cli import flags, reader_flags
 from guidekit.support.terminal import printable
 
 
@@ -14,6 +14,7 @@ from guidekit.support.terminal import printable
 @click.option("--vocabulary", type=int, metavar="N", help="Most tokens in a new tokenizer.")
 @click.option("--max-length", type=int, metavar="TOKENS", help="Longer texts are dropped.")
 @click.option("--validation", type=float, metavar="SHARE", help="Share of the stories held out.")
+@reader_flags.reader
 def command(**options: Any) -> None:
     """Tokenise labelled files, ready to train anywhere."""
     click.echo(printable(str(guidekit.prepare(**flags.given(options)))))

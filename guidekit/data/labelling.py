@@ -1,15 +1,15 @@
 """Label a corpus with a judge, in chunks that survive an interruption."""
 
 import hashlib
-import logging
 import shutil
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from guidekit.data.reading import Row, Sources, open_rows, source_list
+from guidekit.data.options import Reading
+from guidekit.data.reading import Row, Rows, Sources, source_list
 from guidekit.models.judge import Judge, load_judge
 from guidekit.support import files
 from guidekit.support.distributed import shared_out, writes
@@ -17,7 +17,14 @@ from guidekit.support.errors import GuidekitError
 from guidekit.support.terminal import progress
 
 CHUNK_ROWS = 4096
-_log = logging.getLogger(__name__)
+
+
+class _Part(NamedTuple):
+    """A labelled chunk. `lines` is None if an earlier call wrote them to `path`."""
+
+    path: Path
+    rows: int
+    lines: str | None
 
 
 def label(
@@ -25,40 +32,44 @@ def label(
     output: files.PathLike,
     *,
     judge: files.PathLike = "builtin",
+    labels: str | Sequence[str] | None = None,
     split_sentences: bool = False,
     device: str = "auto",
     precision: str = "auto",
+    **options: Any,
 ) -> int:
     """Write each text with its label probabilities as JSON Lines, and return the number of rows.
 
     With `split_sentences`, each story is followed by a row for each of its sentences. A call that
-    was interrupted goes on from its finished chunks when it is repeated.
+    was interrupted goes on from its finished chunks when it is repeated. `labels` names the
+    judge's outputs, and the other options are the reader's.
     """
+    reading = Reading.take_all(options, "label")
     output = files.check_output_file(output, source_list(inputs), "judge")
     if not output.name.lower().removesuffix(".gz").endswith((".jsonl", ".json", ".ndjson")):
         raise GuidekitError(
             f"{output}: the output is JSON Lines; end its name in .jsonl or .jsonl.gz"
         )
-    parts = output.with_name(output.name + ".partial")
-    with open_rows(inputs, labelled=False) as rows:
-        total = sum(1 for _ in _records(rows, split_sentences))
-        scorer = load_judge(judge, device=device, precision=precision)
+    folder = output.with_name(output.name + ".partial")
+    rows = Rows(inputs, reading, labelled=False)
+    total = sum(1 for _ in _records(rows, split_sentences))
+    scorer = load_judge(judge, labels=labels, device=device, precision=precision)
 
-        def score(own: Iterator[list[dict[str, Any]]]) -> Iterator[tuple[Path, int, str | None]]:
-            for chunk in own:
-                key = repr((scorer.name, scorer.digest, precision, chunk))
-                part = parts / hashlib.sha256(key.encode()).hexdigest()
-                yield part, len(chunk), None if part.exists() else "".join(_labelled(chunk, scorer))
+    def score(chunks: Iterator[list[dict[str, Any]]]) -> Iterator[_Part]:
+        for chunk in chunks:
+            key = repr((scorer.name, scorer.digest, precision, chunk))
+            path = folder / hashlib.sha256(key.encode()).hexdigest()
+            lines = None if path.exists() else "".join(_labelled(chunk, scorer))
+            yield _Part(path, len(chunk), lines)
 
-        scored = shared_out(_chunks(_records(rows, split_sentences)), score, share=1)
-        if writes():
-            with files.locked(parts / "lock", output):
-                files.write_lines(output, _joined(_kept(scored, total)))
-            shutil.rmtree(parts)
-        else:
-            deque(scored, maxlen=0)
-    if scorer.cut:
-        _log.warning("%d texts are longer than the judge reads; it scored their start", scorer.cut)
+    parts = shared_out(_chunks(_records(rows, split_sentences)), score, share=1)
+    if writes():
+        with files.locked(folder / "lock", output):
+            paths = _write_parts(parts, total)
+            files.write_lines(output, (path.read_text(encoding="utf-8") for path in paths))
+        shutil.rmtree(folder)
+    else:
+        deque(parts, maxlen=0)
     return total
 
 
@@ -75,16 +86,16 @@ def _chunks(records: Iterator[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]
         yield chunk
 
 
-def _kept(scored: Iterable[tuple[Path, int, str | None]], total: int) -> list[Path]:
-    """Write each new chunk as it comes."""
-    parts = []
+def _write_parts(parts: Iterable[_Part], total: int) -> list[Path]:
+    """Write each new part as it comes, and return the paths of all."""
+    paths = []
     with progress("Labelling", total) as advance:
-        for part, rows, text in scored:
-            if text is not None:
-                files.write_text(part, text)
-            parts.append(part)
-            advance(rows)
-    return parts
+        for part in parts:
+            if part.lines is not None:
+                files.write_text(part.path, part.lines)
+            paths.append(part.path)
+            advance(part.rows)
+    return paths
 
 
 def _labelled(chunk: list[dict[str, Any]], judge: Judge) -> Iterator[str]:
@@ -92,7 +103,3 @@ def _labelled(chunk: list[dict[str, Any]], judge: Judge) -> Iterator[str]:
     for record, vector in zip(chunk, scores, strict=True):
         labels = {name: round(p, 5) for name, p in zip(judge.labels, vector, strict=True)}
         yield files.json_line({**record, "labels": labels, "judge": judge.name})
-
-
-def _joined(parts: list[Path]) -> Iterator[str]:
-    return (part.read_text(encoding="utf-8") for part in parts)

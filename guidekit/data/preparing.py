@@ -1,26 +1,32 @@
 """Make a prepared corpus from labelled files."""
 
 import hashlib
+import json
 import logging
 import tempfile
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from tokenizers import Tokenizer
 
 from guidekit.data.corpus import HEADER, Corpus, load_corpus, write_splits
-from guidekit.data.reading import Row, Rows, Sources, open_rows, source_list
+from guidekit.data.counts import LabelCounts
+from guidekit.data.options import MOST_LABELS, Reading
+from guidekit.data.reading import Row, Rows, Sources, source_list
 from guidekit.data.tokenizer import train_tokenizer
 from guidekit.models.folder import load_model
 from guidekit.models.statistics import UNITS
 from guidekit.plugin.options import Options, option
 from guidekit.support import files, formats
-from guidekit.support.errors import GuidekitError, listing
+from guidekit.support.errors import GuidekitError, brief, listing
+from guidekit.support.labels import label_key
 from guidekit.support.terminal import progress
 
-MOST_LABELS = 1000
 Encode = Callable[[list[str]], list[list[int]]]
+_CHUNK_ROWS = 1000
 _log = logging.getLogger(__name__)
 
 
@@ -35,21 +41,23 @@ def prepare(
     output: files.PathLike,
     *,
     model: files.PathLike | None = None,
-    **options: float,
+    **options: Any,
 ) -> Path:
     """Write a tokenizer and memory-mapped tensors to a new folder.
 
-    The options are `vocabulary`, `max_length` and `validation`. With `model`, the tokenizer and
-    the length limit are that model's, as its fine-tunes and classifiers need.
+    The options are `vocabulary`, `max_length`, `validation`, and the reader's. With `model`, the
+    tokenizer and the length limit are that model's, as its fine-tunes and classifiers need.
     """
+    reading = Reading.take(options, "prepare")
     tokenizer = None
     if model is not None:
         if "vocabulary" in options:
             raise GuidekitError("vocabulary cannot be set with model, whose tokenizer is used")
         loaded = load_model(model, device="cpu")
-        tokenizer, options = loaded.tokenizer, {"max_length": loaded.max_length, **options}
+        tokenizer = loaded.tokenizer
+        options.setdefault("max_length", loaded.max_length)
     checked = CorpusOptions.create(options, "prepare")
-    return build_corpus(inputs, Path(output), checked, tokenizer).folder
+    return build_corpus(inputs, Path(output), checked, tokenizer, reading).folder
 
 
 def build_corpus(
@@ -57,102 +65,131 @@ def build_corpus(
     output: Path,
     options: CorpusOptions,
     tokenizer: Tokenizer | Encode | None = None,
+    reading: Reading | None = None,
 ) -> Corpus:
     """Prepare with the given tokenizer, or with one trained on the training part."""
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise GuidekitError(f"{output} exists and is not an empty folder; choose another")
     files.check_parent(output)
-    with open_rows(inputs, labelled=True) as rows:
-        labels, total, held_out = _survey(rows, options.validation)
-        if tokenizer is None:
-            texts = (row.text for row in rows if not held_out(row))
-            tokenizer = train_tokenizer(texts, options.vocabulary)
-        output.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(
-            dir=output.resolve().parent, prefix=".preparing"
-        ) as scratch:
-            folder = Path(scratch, "corpus")
-            folder.mkdir()
-            if isinstance(tokenizer, Tokenizer):
-                files.write_text(folder / "tokenizer.json", tokenizer.to_str())
-            encoded = _encoded(rows, total, tokenizer, labels, held_out, options.max_length)
-            fingerprint = write_splits(folder, encoded)
-            header = {"labels": labels, "fingerprint": fingerprint, "sources": digests(inputs)}
-            formats.write_header(folder / HEADER, "corpus", header)
-            for path in sorted(folder.iterdir(), key=lambda path: path.name == HEADER):
-                path.replace(output / path.name)
+    rows = Rows(inputs, reading, labelled=True)
+    survey = _survey(rows, options.validation)
+    if tokenizer is None:
+        texts = (row.text for row in rows if not survey.holds_out(row))
+        tokenizer = train_tokenizer(texts, options.vocabulary)
+
+    parent = output.resolve().parent
+    parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=parent, prefix=".preparing") as scratch:
+        folder = Path(scratch)
+        if isinstance(tokenizer, Tokenizer):
+            files.write_text(folder / "tokenizer.json", tokenizer.to_str())
+        fingerprint = write_splits(folder, _encoded(rows, survey, tokenizer, options.max_length))
+        sources = digests(inputs, reading)
+        header = {"labels": survey.labels, "fingerprint": fingerprint, "sources": sources}
+        formats.write_header(folder / HEADER, "corpus", header)
+        output.mkdir(exist_ok=True)
+        for path in sorted(folder.iterdir(), key=lambda path: path.name == HEADER):
+            path.replace(output / path.name)
     corpus = load_corpus(output)
-    _log.info(
-        "%d training rows, %d validation rows; labels: %s",
-        *(len(corpus.train), len(corpus.validation), listing(labels)),
-    )
+    _log.info("%d training rows, %d validation rows", len(corpus.train), len(corpus.validation))
     return corpus
 
 
-def digests(inputs: Sources) -> list[str]:
-    """What identifies the inputs: a hash of each file, or a hub id."""
+def digests(inputs: Sources, reading: Reading | None = None) -> list[str]:
+    """What identifies the inputs: a hash of each file or its hub id, and how they were read."""
     found = []
     for source in source_list(inputs):
-        if Path(source).is_file():
-            with Path(source).open("rb") as file:
+        path = Path(source).expanduser()
+        if path.is_file():
+            with path.open("rb") as file:
                 source = hashlib.file_digest(file, "sha256").hexdigest()
         found.append(source)
+    if reading and reading.given():
+        found.append(json.dumps(reading.given()))
     return found
 
 
-def _survey(rows: Rows, share: float) -> tuple[list[str], int, Callable[[Row], bool]]:
-    """The label names, the number of rows, and the rule that holds a story out."""
+@dataclass(frozen=True)
+class _Survey:
+    """What a first pass learns. Stories are held out by their draws, up to `highest_held_out`."""
+
+    labels: list[str]
+    rows: int
+    highest_held_out: float
+    highest_draw: float
+
+    def holds_out(self, row: Row) -> bool:
+        draw = _story_draw(row)
+        return draw <= self.highest_held_out and draw < self.highest_draw
+
+
+def _survey(rows: Rows, validation: float) -> _Survey:
     spellings: dict[str, str] = {}
     total, lowest, highest = 0, 1.0, 0.0
     for row in rows:
         total += 1
-        lowest, highest = min(lowest, lot := _lot(row)), max(highest, lot)
+        draw = _story_draw(row)
+        lowest, highest = min(lowest, draw), max(highest, draw)
         for name in row.labels:
-            spellings.setdefault(name.casefold(), name)
+            spellings.setdefault(label_key(name), name)
         if len(spellings) > MOST_LABELS:
             raise GuidekitError(f"the data has more than the limit of {MOST_LABELS:,} labels")
-    if len(spellings) < 2:
-        raise GuidekitError(f"the data needs two labels or more, and has {listing(spellings)}")
+    labels = [spellings[key] for key in sorted(spellings)]
+    if len(labels) < 2:
+        raise GuidekitError(f"the data needs two labels or more, and has {listing(labels)}")
     # However small the corpus, one story is held out and one is kept.
-    bound = max(share, lowest) if share else -1.0
-    labels = [spellings[name] for name in sorted(spellings)]
-    return labels, total, lambda row: (lot := _lot(row)) <= bound and lot < highest
+    highest_held_out = max(validation, lowest) if validation else -1.0
+    return _Survey(labels, total, highest_held_out, highest)
 
 
-def _lot(row: Row) -> float:
-    """A number in [0, 1) that all the rows of a story share."""
-    return int.from_bytes(hashlib.blake2b(row.story.encode(), digest_size=6).digest()) / 2**48
+def _story_draw(row: Row) -> float:
+    """A uniform number in [0, 1) that all the rows of a story share."""
+    digest = hashlib.blake2b(row.story.encode(errors="replace"), digest_size=6).digest()
+    return int.from_bytes(digest) / 2**48
 
 
 def _encoded(
-    rows: Rows,
-    total: int,
-    tokenizer: Tokenizer | Encode,
-    labels: list[str],
-    held_out: Callable[[Row], bool],
-    max_length: int,
+    rows: Rows, survey: _Survey, tokenizer: Tokenizer | Encode, max_length: int
 ) -> Iterator[tuple[str, list[int], list[float], int]]:
-    places = {name.casefold(): place for place, name in enumerate(labels)}
-    remaining, long, training = iter(rows), 0, 0
+    """The split, tokens, label vector and unit of each row that is short enough."""
+    places = {label_key(name): place for place, name in enumerate(survey.labels)}
+    kept, dropped = LabelCounts(survey.labels), LabelCounts()
+    too_long = training = 0
+    for row, tokens in _tokenised(rows, survey.rows, tokenizer):
+        if len(tokens) > max_length:
+            too_long += 1
+            dropped.add(row.labels)
+            continue
+        kept.add(row.labels)
+        vector = [0.0] * len(places)
+        for name, probability in row.labels.items():
+            vector[places[label_key(name)]] += probability
+        split = "validation" if survey.holds_out(row) else "train"
+        training += split == "train"
+        yield split, tokens, vector, UNITS.index(row.unit)
+
+    if lost := [name for name in survey.labels if dropped[name] and not kept[name]]:
+        raise GuidekitError(
+            f"no text labelled {listing(map(brief, lost))} is within max_length, "
+            f"{max_length} tokens; raise it, or shorten the texts"
+        )
+    if not training:
+        raise GuidekitError(f"no training text is within max_length, {max_length} tokens; raise it")
+    if too_long:
+        _log.warning("dropped %d rows of more than %d tokens (max_length)", too_long, max_length)
+    _log.info("rows by label: %s", kept)
+
+
+def _tokenised(
+    rows: Rows, total: int, tokenizer: Tokenizer | Encode
+) -> Iterator[tuple[Row, list[int]]]:
+    remaining = iter(rows)
     with progress("Tokenising", total) as advance:
-        while chunk := list(islice(remaining, 1000)):
+        while chunk := list(islice(remaining, _CHUNK_ROWS)):
             texts = [row.text for row in chunk]
             if isinstance(tokenizer, Tokenizer):
                 encoded = [encoding.ids for encoding in tokenizer.encode_batch_fast(texts)]
             else:
                 encoded = tokenizer(texts)
-            for row, tokens in zip(chunk, encoded, strict=True):
-                if len(tokens) > max_length:
-                    long += 1
-                    continue
-                vector = [0.0] * len(labels)
-                for name, probability in row.labels.items():
-                    vector[places[name.casefold()]] += probability
-                split = "validation" if held_out(row) else "train"
-                training += split == "train"
-                yield split, tokens, vector, UNITS.index(row.unit)
+            yield from zip(chunk, encoded, strict=True)
             advance(len(chunk))
-    if not training:
-        raise GuidekitError(f"no training text is within max_length, {max_length} tokens; raise it")
-    if long:
-        _log.warning("dropped %d rows of more than %d tokens (max_length)", long, max_length)

@@ -1,27 +1,29 @@
-"""Turn the records of a user's tables into texts and labels."""
+"""A corpus: the texts of a user's tables, with their labels, units and stories."""
 
 import hashlib
-import json
 import logging
 import os
-import re
-import unicodedata
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+from guidekit.data import choosing, names
+from guidekit.data.cells import clean_text, is_missing, is_null
+from guidekit.data.classes import ClassColumn, survey_classes
+from guidekit.data.options import Reading
 from guidekit.data.sentences import split_sentences
-from guidekit.data.tables import Table, open_table
+from guidekit.data.sources import Source
+from guidekit.data.table import Record, Table
+from guidekit.data.weights import NumberColumns, WeightColumns
 from guidekit.models.statistics import UNITS
 from guidekit.support.errors import GuidekitError, brief
 from guidekit.support.files import PathLike, as_list
-from guidekit.support.labels import normalised
+from guidekit.support.labels import label_key, normalised
 
 Sources = PathLike | Sequence[PathLike]
-MOST_CHARACTERS = 100_000
-_NOT_A_LABEL = re.compile(r"|(.*[ _])?id|storyid|index|idx|story|unit|unnamed.*", re.IGNORECASE)
+_ROWS_TO_FIND_KEYS = 1000
 _log = logging.getLogger(__name__)
 
 
@@ -37,132 +39,130 @@ class Row:
 
 
 class Rows:
-    """The rows of several tables, which can be gone through more than once."""
+    """The rows of several sources, which can be gone through more than once."""
 
-    def __init__(self, tables: list[Table], labelled: bool) -> None:
-        self._tables, self._labelled = tables, labelled
-        self._counted = False
+    def __init__(self, sources: Sources, reading: Reading | None = None, *, labelled: bool) -> None:
+        reading = reading or Reading()
+        self._parts = [_Part(name, reading, labelled) for name in source_list(sources)]
 
     def __iter__(self) -> Iterator[Row]:
-        for table in self._tables:
-            yield from self._read(table)
-        self._counted = True
-
-    def _read(self, table: Table) -> Iterator[Row]:
-        text_columns = _text_columns(table)
-        read_labels = _label_reader(table, text_columns) if self._labelled else None
-        unit_column, story_column = table.find("unit"), table.find("story") or table.find("storyid")
-        kept = blank = 0
-        whole = None
-        for where, record in table:
-            parts = [part for name in text_columns if (part := clean_text(record[name], where))]
-            if not parts:
-                blank += 1
-                continue
-            text = " ".join(parts)
-            sentences = parts if len(text_columns) > 1 else split_sentences(text)
-            unit = _unit(record.get(unit_column or ""), sentences, where)
-            given = record.get(story_column) if story_column else None
-            if given not in (None, ""):
-                story = str(given)
-            elif whole and unit == "sentence" and text in whole.text:
-                story = whole.story
-            else:
-                story = hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
-            row = Row(
-                text, sentences, unit, story, read_labels(record, where) if read_labels else {}
-            )
-            whole = row if unit == "story" else whole
-            kept += 1
-            yield row
-        if not kept:
-            raise GuidekitError(f"{table.source} has no rows with text")
-        if blank and not self._counted:
-            _log.warning("%s: dropped %d rows with no text", table.source, blank)
+        for part in self._parts:
+            yield from part.rows()
 
 
 def source_list(sources: Sources) -> list[str]:
-    names = as_list(sources)
-    if not names:
+    given = as_list(sources)
+    if not given:
         raise GuidekitError("no input was given")
-    return [os.fspath(name) for name in names]
+    return [os.fspath(name) for name in given]
 
 
-@contextmanager
-def open_rows(sources: Sources, *, labelled: bool) -> Iterator[Rows]:
-    with ExitStack() as stack:
-        tables = [stack.enter_context(open_table(source)) for source in source_list(sources)]
-        yield Rows(tables, labelled)
+class _Part:
+    """One source of a corpus, with the columns that were chosen in it."""
+
+    def __init__(self, name: str, reading: Reading, labelled: bool) -> None:
+        self._source, self._reading = Source(name, reading), reading
+        self._source.check_is_stored()
+        self._reported = False
+        with self._source.open() as table:
+            if table.layout == "typed":  # the first JSON object may lack some keys
+                deque(islice(table, _ROWS_TO_FIND_KEYS), maxlen=0)
+        self._texts = choosing.text_columns(table, reading)
+        self._labels: ClassColumn | WeightColumns | None = None
+        label_keys = []
+        if labelled:
+            label_keys = self._label_keys(table)
+            self._labels = self._label_reader(table, label_keys)
+        self._taken = {*self._texts, *label_keys}
+        _log.info("%s", choosing.describe(table, self._texts, label_keys, "labels"))
+
+    def _label_keys(self, table: Table) -> list[str]:
+        """One column of classes, or several of weights."""
+        if self._reading.label_column:
+            keys = choosing.given_label_columns(table, self._reading)
+            if set(keys) & set(self._texts):
+                raise GuidekitError(f"{table.source}: the text's column cannot hold the labels too")
+            return keys
+        if key := choosing.first_of(table, ["labels", "label"]):
+            return [key]
+        usual = [*names.CLASS, *table.class_names]
+        classes = choosing.only_one(table, usual, "labels", "--label-column")
+        with self._source.open() as again:
+            records = (record for _, record in again if self._has_text(record))
+            numbers = NumberColumns(again, records, [*self._texts, classes or ""])
+        table.columns.update(again.columns)
+        weights = numbers.certain if table.layout != "no header" else []
+        if classes and weights and not self._only_names(classes, weights):
+            raise GuidekitError(
+                f"{table.source}: the labels may be the classes in {table.names([classes])} or "
+                f"the weights in {table.names(weights)}; give --label-column for each column meant"
+            )
+        if weights:
+            return weights
+        if classes:
+            return [classes]
+        raise choosing.no_labels(table, numbers, "labels column")
+
+    def _has_text(self, record: Record) -> bool:
+        return any(str(record.get(key) or "").strip() for key in self._texts)
+
+    def _only_names(self, classes: str, weights: list[str]) -> bool:
+        """Whether a column of classes only names columns of weights, as a top label does."""
+        with self._source.open() as table:
+            found = (record.get(classes) for _, record in table)
+            return all(is_missing(cell) or names.column_key(str(cell)) in weights for cell in found)
+
+    def _label_reader(self, table: Table, keys: list[str]) -> ClassColumn | WeightColumns:
+        if len(keys) > 1:
+            return choosing.weight_columns(table, keys, self._reading)
+        with self._source.open() as again:
+            again.columns.update(table.columns)
+            return survey_classes(again, keys[0], self._reading.label_names)
+
+    def rows(self) -> Iterator[Row]:
+        dropped: Counter[str] = Counter()
+        last_story, is_empty = None, True
+        with self._source.open() as table:
+            for where, record in table:
+                row = self._row(record, where, last_story)
+                if row is None or (self._labels and not row.labels):
+                    dropped["no text" if row is None else "no label"] += 1
+                    continue
+                if row.unit == "story":
+                    last_story = row
+                is_empty = False
+                yield row
+        if is_empty:
+            wanted = "text and a label" if dropped["no label"] else "text"
+            raise GuidekitError(f"{table.source} has no rows with {wanted}")
+        if not self._reported:
+            self._reported = True
+            for cause, count in dropped.items():
+                _log.warning("%s: dropped %d rows with %s", table.source, count, cause)
+
+    def _row(self, record: Record, where: str, last_story: Row | None) -> Row | None:
+        parts = [part for key in self._texts if (part := clean_text(record.get(key), where))]
+        if not parts:
+            return None
+        text = " ".join(parts)
+        sentences = parts if len(self._texts) > 1 else split_sentences(text)
+        unit = _unit(self._optional(record, "unit"), sentences, where)
+        story = self._optional(record, "story") or self._optional(record, "storyid")
+        if not story and last_story and unit == "sentence" and text in last_story.text:
+            story = last_story.story
+        story = story or hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
+        weights = self._labels.weights(record, where) if self._labels else {}
+        labels = normalised(weights, where) if any(weights.values()) else {}
+        return Row(text, sentences, unit, story, labels)
+
+    def _optional(self, record: Record, key: str) -> str:
+        """The cell of an optional column, unless that column is the text or a label."""
+        cell: Any = None if key in self._taken else record.get(key)
+        return "" if is_null(cell) else str(cell)
 
 
-def _text_columns(table: Table) -> list[str]:
-    if text := table.find("text"):
-        return [text]
-    columns: list[str] = []
-    while column := table.find(f"sentence{len(columns) + 1}"):
-        columns.append(column)
-    if not columns:
-        raise table.lacks("text column")
-    return columns
-
-
-def clean_text(text: Any, where: str) -> str:
-    if text is not None and not isinstance(text, str):
-        raise GuidekitError(f"{where}: the text must be a string, not {brief(text)}")
-    if len(text or "") > MOST_CHARACTERS:
-        raise GuidekitError(
-            f"{where}: the text is over the limit of {MOST_CHARACTERS:,} characters"
-        )
-    if re.search("[\ud800-\udfff]", text or ""):
-        raise GuidekitError(f"{where}: the text is not valid Unicode")
-    return unicodedata.normalize("NFC", " ".join((text or "").split()))
-
-
-def _unit(given: Any, sentences: list[str], where: str) -> str:
-    unit = str(given or "").strip().lower() or ("story" if len(sentences) > 1 else "sentence")
+def _unit(given: str, sentences: list[str], where: str) -> str:
+    unit = label_key(given) or ("story" if len(sentences) > 1 else "sentence")
     if unit not in UNITS:
         raise GuidekitError(f"{where}: the unit must be sentence or story, not {brief(given)}")
     return unit
-
-
-def _label_reader(
-    table: Table, text_columns: list[str]
-) -> Callable[[dict[str, Any], str], dict[str, float]]:
-    if column := table.find("labels") or table.find("label"):
-        return lambda record, where: read_label(record[column], where)
-    first = [record for _, record in islice(table, 1000)]
-    columns = [
-        name
-        for name in table.columns
-        if name not in text_columns
-        and not _NOT_A_LABEL.fullmatch(name)
-        and _numeric([record[name] for record in first])
-    ]
-    if len(columns) < 2:
-        raise table.lacks("labels (a label or labels column, or a numeric column for each label)")
-    _log.info("%s: the labels are the numeric columns %s", table.source, ", ".join(columns))
-    return lambda record, where: normalised({name: record[name] or 0 for name in columns}, where)
-
-
-def read_label(cell: Any, where: str) -> dict[str, float]:
-    """Probabilities from weights by name, from a class name, or from a list of class names."""
-    if isinstance(cell, str) and cell.lstrip().startswith("{"):
-        try:
-            cell = json.loads(cell)
-        except ValueError:
-            raise GuidekitError(f"{where}: the labels {brief(cell)} are not valid JSON") from None
-    if isinstance(cell, dict):
-        return normalised(cell, where)
-    names = cell if isinstance(cell, list) else [cell]
-    if not names or any(name is None or not str(name).strip() for name in names):
-        raise GuidekitError(f"{where}: the label is missing")
-    if any(not isinstance(name, str | int) for name in names):
-        raise GuidekitError(f"{where}: expected a class name or weights by name, not {brief(cell)}")
-    return normalised({unicodedata.normalize("NFC", str(name)): 1 for name in names}, where)
-
-
-def _numeric(cells: list[Any]) -> bool:
-    """Half the filled cells are enough, so that a stray one is refused and its column not lost."""
-    filled = [str(cell) for cell in cells if cell not in (None, "")]
-    numbers = [x for x in filled if re.fullmatch(r"\s*[-+]?[\d.,]+([eE][-+]?\d+)?%?\s*", x)]
-    return 2 * len(numbers) >= len(filled)

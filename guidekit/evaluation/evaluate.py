@@ -1,68 +1,107 @@
 """Score texts against their targets, whichever system wrote them."""
 
+import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
-from guidekit.data.reading import clean_text
+from guidekit.data.columns import Target, texts_and_targets
+from guidekit.data.formats.json_records import table_of_objects
+from guidekit.data.options import Reading
+from guidekit.data.sources import Source
+from guidekit.data.table import Table
 from guidekit.evaluation.measure import estimate
 from guidekit.evaluation.scoring import MOST_ROWS, Scorer
+from guidekit.evaluation.words import without_markers
+from guidekit.models.judge import Judge, load_judge
 from guidekit.plugin.registry import PluginFiles, Registry, Spec
 from guidekit.sampling.stream import Sample
 from guidekit.support.errors import GuidekitError, brief
-from guidekit.support.files import PathLike, read_json_lines
+from guidekit.support.files import PathLike
 from guidekit.support.labels import target_vector
 
 Texts = PathLike | Iterable[Sample | Mapping[str, Any]]
+_log = logging.getLogger(__name__)
+
+
+class _Row(NamedTuple):
+    where: str
+    text: str
+    target: Target | None
 
 
 def evaluate(
     samples: Texts,
     *,
     judge: PathLike = "builtin",
+    labels: str | Sequence[str] | None = None,
     metrics: Spec | Iterable[Spec] = (),
     plugins: PluginFiles = (),
     device: str = "auto",
+    **options: Any,
 ) -> dict[str, Any]:
-    """Measure samples, or a JSON Lines file of `text` and `target`.
+    """Measure samples, or a file of `text` and `target`. The other options are the reader's.
 
     The result has `n`, `empty`, `judge`, each measure's value, and their 95% `intervals`.
     """
+    reading = Reading.take_all(options, "eval")
+    # A bad file is found before any model loads, and a bad model before any sample is drawn.
     if isinstance(samples, str | os.PathLike):
-        rows = _checked(read_json_lines(samples), str(samples))
-    # Models that cannot be had are found before a stream of samples is drawn.
-    scorer = Scorer(judge, metrics, Registry(plugins), device)
+        with Source(samples, reading).open() as table:
+            rows = _read(table, reading)
+    loaded: Any = load_judge(judge, labels=labels, device=device)
+    scorer = Scorer(loaded, metrics, Registry(plugins), device)
     scorer.load_metrics()
     if not isinstance(samples, str | os.PathLike):
-        records = (s.record() if isinstance(s, Sample) else s for s in samples)
-        rows = _checked(
-            ((f"sample {i}", record) for i, record in enumerate(records, 1)), "the list"
-        )
-    labels, name = scorer.judge.labels, scorer.judge.name
-    targets = [target_vector(t, labels, f"{where}, for the judge {name}") for where, _, t in rows]
-    texts = [text for _, text, _ in rows]
-    estimates = {k: estimate(m) for k, m in scorer.measures(scorer.judged(texts, targets)).items()}
+        rows = _read(table_of_objects("the list", _records(samples)), reading)
+
+    texts = _unmarked([row.text for row in rows])
+    targets: Any = _target_vectors(rows, scorer.judge)
+    measures = scorer.measures(scorer.judged(texts, targets))
+    estimates = {name: estimate(measure) for name, measure in measures.items()}
     return {
         "n": len(texts),
         "empty": texts.count(""),
-        "judge": name,
+        "judge": scorer.judge.name,
         "metrics": [str(metric) for metric in scorer.metrics],
-        **{key: found["value"] for key, found in estimates.items()},
-        "intervals": {key: [found["low"], found["high"]] for key, found in estimates.items()},
+        **{name: found["value"] for name, found in estimates.items()},
+        "intervals": {name: [found["low"], found["high"]] for name, found in estimates.items()},
     }
 
 
-def _checked(
-    records: Iterator[tuple[str, Mapping[str, Any]]], source: str
-) -> list[tuple[str, str, Any]]:
-    rows = []
-    for where, record in islice(records, MOST_ROWS + 1):
-        if missing := [field for field in ("text", "target") if record.get(field) is None]:
-            raise GuidekitError(f"{where}: the field {brief(missing[0])} is missing")
-        rows.append((where, clean_text(record["text"], where), record["target"]))
+def _records(
+    samples: Iterable[Sample | Mapping[str, Any]],
+) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    for number, sample in enumerate(samples, 1):
+        record = sample.record() if isinstance(sample, Sample) else sample
+        if not isinstance(record, Mapping):
+            raise GuidekitError(
+                f"sample {number}: expected a Sample or a dict, not {brief(record)}"
+            )
+        yield f"sample {number}", record
+
+
+def _read(table: Table, reading: Reading) -> list[_Row]:
+    rows = [_Row(*row) for row in islice(texts_and_targets(table, reading), MOST_ROWS + 1)]
     if not rows:
-        raise GuidekitError(f"{source} has no rows")
+        raise GuidekitError(f"{table.source} has no rows")
     if len(rows) > MOST_ROWS:
-        raise GuidekitError(f"{source} is over the limit of {MOST_ROWS:,} rows")
+        raise GuidekitError(f"{table.source} is over the limit of {MOST_ROWS:,} rows")
     return rows
+
+
+def _unmarked(texts: list[str]) -> list[str]:
+    bare = [without_markers(text) for text in texts]
+    if changed := sum(before != after for before, after in zip(texts, bare, strict=True)):
+        _log.warning("removed a tokenizer's markers, such as padding, from %d texts", changed)
+    return bare
+
+
+def _target_vectors(rows: list[_Row], judge: Judge) -> list[list[float]] | None:
+    if rows[0].target is None:
+        return None
+    return [
+        target_vector(row.target, judge.labels, f"{row.where}, for the judge {judge.name}")
+        for row in rows
+    ]

@@ -1,6 +1,5 @@
 """What a metric is given and what it returns, with bootstrap intervals."""
 
-import re
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -8,9 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from guidekit.evaluation.words import split_words
+
 RESAMPLES = 1000
 _DRAWS_AT_ONCE = 2**20
-_WORD = re.compile(r"[^\W_]+(?:['’][^\W_]+)*")
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Judged:
     @cached_property
     def words(self) -> list[list[str]]:
         """Each text's words, without punctuation, and without the UNK of word-level models."""
-        return [[word for word in _WORD.findall(text) if word != "UNK"] for text in self.texts]
+        return [split_words(text) for text in self.texts]
 
 
 class Measure:

@@ -1,31 +1,16 @@
 """The built-in kind of judge: a low-rank adapter and a linear head on a frozen text encoder."""
 
+import re
+from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
+from guidekit.models.lora import add_lora, merge_lora, trained_weights
+
 RANK = 16
-_GAIN = 2.0  # LoRA's alpha / rank
-
-
-class LowRank(nn.Module):
-    """A frozen linear layer plus a trained product of two thin matrices (LoRA, 2106.09685)."""
-
-    def __init__(self, frozen: nn.Linear) -> None:
-        super().__init__()
-        self.frozen = frozen
-        self.down = nn.Linear(frozen.in_features, RANK, bias=False)
-        self.up = nn.Linear(RANK, frozen.out_features, bias=False)
-        nn.init.zeros_(self.up.weight)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.frozen(x) + self.up(_GAIN * self.down(x))
-
-    @torch.no_grad()
-    def merged(self) -> nn.Linear:
-        self.frozen.weight += _GAIN * self.up.weight @ self.down.weight
-        return self.frozen
+_PEFT_NAMES = {"down": "lora_A.default", "up": "lora_B.default"}
+_STORED_NAME = re.compile(r"(?<=\.)(down|up)(?=\.weight(/|$))")
 
 
 class AdaptedEncoder(nn.Module):
@@ -33,25 +18,34 @@ class AdaptedEncoder(nn.Module):
 
     def __init__(self, encoder: Any, labels: int) -> None:
         super().__init__()
-        self.encoder = encoder.requires_grad_(False)
-        for name, layer in list(encoder.named_modules()):
-            if isinstance(layer, nn.Linear) and "pooler" not in name:
-                encoder.set_submodule(name, LowRank(layer))
+        self.encoder = encoder
+        layers = [
+            name
+            for name, layer in encoder.named_modules()
+            if isinstance(layer, nn.Linear) and "pooler" not in name
+        ]
+        add_lora(encoder, layers, RANK)
         self.head = nn.Linear(encoder.config.hidden_size, labels)
 
-    def forward(self, input_ids: Tensor) -> Tensor:
-        """(rows, labels) logits for rows of one length."""
+    def forward(self, input_ids: Tensor, **_: Tensor) -> Tensor:
+        """(rows, labels) logits for rows of one length. It is trained on the ids alone."""
         return self.head(self.encoder(input_ids=input_ids).last_hidden_state.mean(1))
 
     def train(self, mode: bool = True) -> "AdaptedEncoder":
         """Keep the encoder's dropout off: the adapter is too small to need it."""
         return super().train(False)
 
-    def load_adapter(self, weights: dict[str, Tensor]) -> None:
+    def load_adapter(self, weights: Mapping[str, Tensor]) -> None:
         """Fold trained weights into the encoder, which then runs at its own speed."""
-        for name, parameter in self.named_parameters():
-            if parameter.requires_grad:
-                parameter.data.copy_(weights[name])
-        for name, layer in list(self.encoder.named_modules()):
-            if isinstance(layer, LowRank):
-                self.encoder.set_submodule(name, layer.merged())
+        weights = with_peft_names(weights)
+        for name, parameter in trained_weights(self).items():
+            parameter.data.copy_(weights[name])
+        merge_lora(self.encoder)
+
+
+def with_peft_names(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Judges and checkpoints from guidekit 0.1 call an adapter's matrices `down` and `up`."""
+    return {
+        _STORED_NAME.sub(lambda match: _PEFT_NAMES[match[1]], name): tensor
+        for name, tensor in tensors.items()
+    }

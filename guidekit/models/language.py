@@ -1,48 +1,93 @@
 """A causal language model, which measures fluency."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from guidekit.models.judge import batches_of_one_length, token_limit
-from guidekit.models.pretrained import load_pretrained
+from guidekit.models.pretrained import load_pretrained, scorer_digest, token_limit
+from guidekit.models.windows import batches, sliding_windows
 from guidekit.support.devices import pick_device
+from guidekit.support.errors import GuidekitError
+from guidekit.support.files import PathLike
 
 _BATCH_TOKENS = 512
+_MOST_TOKENS = 2048  # in one window, whose logits take a vocabulary's worth of memory each
 
 
 class LanguageModel:
     def __init__(self, network: Any, tokenizer: Any, device: torch.device) -> None:
         self._network, self._tokenizer, self._device = network.to(device), tokenizer, device
+        self._limit = token_limit(network, tokenizer, _MOST_TOKENS)
+        marks = (tokenizer.bos_token_id, tokenizer.eos_token_id)
+        self._start = [mark for mark in marks if mark is not None][:1]
+
+    @cached_property
+    def digest(self) -> str:
+        """Tells this model's scores from any other's."""
+        return scorer_digest(self._network, self._tokenizer, self._limit, self._start)
 
     @torch.no_grad()
     def surprise(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-        """Each text's negative log-likelihood, and its number of tokens, of which 511 are read.
+        """Each text's negative log-likelihood, and the number of tokens that it covers.
 
-        A text follows the model's start token, so that its first token is scored too.
+        A text follows the model's start token, so that its first token is scored too. Where the
+        model has none, the first token is only context.
         """
-        tokenizer = self._tokenizer
-        start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
-        encoded = tokenizer(list(texts), add_special_tokens=False, verbose=False).input_ids
-        tokens = [[start, *ids][: token_limit(tokenizer)] for ids in encoded]
-        totals = np.zeros(len(texts))
-        for rows, batch in batches_of_one_length(tokens, _BATCH_TOKENS):
-            if batch.shape[1] > 1:
-                batch = batch.to(self._device)
-                logits = self._network(input_ids=batch[:, :-1], use_cache=False).logits
-                losses = cross_entropy(
-                    logits.flatten(0, 1), batch[:, 1:].flatten(), reduction="none"
-                )
-                totals[rows] = losses.view(len(rows), -1).sum(1).cpu().numpy()
-        return totals, np.array([len(ids) - 1 for ids in tokens])
+        totals, counts = np.zeros(len(texts)), np.zeros(len(texts), int)
+        windows = [
+            window
+            for text, ids in enumerate(self._encode(texts))
+            for window in sliding_windows(text, self._start + ids, self._limit)
+        ]
+        for chosen, inputs in batches(windows, _BATCH_TOKENS):
+            losses = self._losses(inputs["input_ids"].to(self._device)).cpu()
+            for window, own in zip(chosen, losses, strict=True):
+                totals[window.text] += own[-window.scored :].sum().item()
+                counts[window.text] += window.scored
+        return totals, counts
+
+    def _encode(self, texts: Sequence[str]) -> list[list[int]]:
+        if not texts:
+            return []
+        return self._tokenizer(list(texts), add_special_tokens=False, verbose=False).input_ids
+
+    def _losses(self, ids: Tensor) -> Tensor:
+        """(rows, length - 1): the loss of each token after the first."""
+        logits = self._network(input_ids=ids[:, :-1], use_cache=False).logits
+        losses = cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten(), reduction="none")
+        return losses.view(len(ids), -1)
 
 
-def load_language_model(name: str, *, device: str = "auto") -> LanguageModel:
+def load_language_model(name: PathLike, *, device: str = "auto") -> LanguageModel:
     """Any Hugging Face causal language model, from a folder or the hub."""
     place = pick_device(device)
-    return LanguageModel(
-        *load_pretrained(name, "AutoModelForCausalLM", "the language model"), place
+    network, tokenizer = load_pretrained(str(name), "AutoModelForCausalLM", "the language model")
+    if _is_half_of_a_translator(network.config) or _looks_ahead(network):
+        raise GuidekitError(
+            f"{name} cannot be the language model: it is not causal, so it gives no perplexity; "
+            "give one that predicts the next token, such as openai-community/gpt2"
+        )
+    return LanguageModel(network, tokenizer, place)
+
+
+def _is_half_of_a_translator(config: Any) -> bool:
+    """`transformers` loads the decoder of BART and its kin alone, without the encoder it needs."""
+    saved_as = config.architectures or []
+    return hasattr(config, "encoder_layers") and not all("CausalLM" in name for name in saved_as)
+
+
+@torch.no_grad()
+def _looks_ahead(network: Any) -> bool:
+    """Whether later tokens change the first prediction. A config does not always say."""
+    last = network.get_input_embeddings().weight.shape[0] - 1
+    first, second = last // 2, last // 2 + 1
+    rows = ([first, first, first], [first, second, second])
+    one, other = (
+        network(input_ids=torch.tensor([row]), use_cache=False).logits[0, 0] for row in rows
     )
+    return bool((one - other).abs().max() > 1e-5 * one.abs().max())

@@ -10,12 +10,15 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from guidekit.data.corpus import Corpus
+from guidekit.data.options import Reading
 from guidekit.data.preparing import CorpusOptions
 from guidekit.data.reading import Sources, source_list
-from guidekit.models.adapter import AdaptedEncoder
-from guidekit.models.judge import MOST_TOKENS, encode
-from guidekit.models.pretrained import load_pretrained
+from guidekit.models.adapter import AdaptedEncoder, with_peft_names
+from guidekit.models.judge import ADAPTER_TOKENS
+from guidekit.models.lora import trained_weights
+from guidekit.models.pretrained import load_pretrained, token_limit
 from guidekit.models.weights import CARD, CONFIG, save_weights
+from guidekit.models.windows import any_token
 from guidekit.support import files, formats
 from guidekit.support.errors import GuidekitError
 from guidekit.training.card import card
@@ -40,8 +43,11 @@ class JudgeTask(Task):
     def forward(self, tokens: Tensor, labels: Tensor, random: Randomness) -> Tensor:
         return cross_entropy(self.network(tokens).float(), labels, reduction="none")
 
+    def migrate(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        return with_peft_names(tensors)
+
     def export(self, folder: Path, summary: dict[str, Any]) -> None:
-        save_weights(folder, {n: p for n, p in self.network.named_parameters() if p.requires_grad})
+        save_weights(folder, trained_weights(self.network))
         files.write_text(
             folder / CARD, card(self, summary, "guidekit label FILE -o OUT --judge DIR")
         )
@@ -59,21 +65,32 @@ def train_judge(
     max_minutes: float | None = None,
     resume: bool = False,
     device: str = "auto",
+    **options: Any,
 ) -> TrainResult:
-    """Fit a low-rank adapter on a Hugging Face text encoder, by default for two epochs."""
+    """Fit a low-rank adapter on a Hugging Face text encoder, by default for two epochs.
+
+    The other options are the reader's.
+    """
+    reading = Reading.take_all(options, "train-judge")
     given = RunLimits(steps=steps, seed=seed, max_minutes=max_minutes)
     if folders := [source for source in source_list(data) if Path(source).is_dir()]:
         raise GuidekitError(f"{folders[0]} is a folder; a judge is trained on labelled files")
     with open_workspace(output, JudgeTask.kind, resume, device) as workspace:
         name = workspace.kept("encoder", encoder) or ENCODER
         network, tokenizer = load_pretrained(name, "AutoModel", "the judge's encoder")
-        options = CorpusOptions(max_length=MOST_TOKENS)
-        corpus = workspace.corpus(data, options, partial(encode, tokenizer))
+        limit = token_limit(network, tokenizer, ADAPTER_TOKENS)
+        encode = partial(_first_tokens, tokenizer, limit)
+        corpus = workspace.corpus(data, CorpusOptions(max_length=limit), encode, reading)
         values = workspace.saved.get("training") or _defaults(len(corpus.train))
         config = TrainConfig.create(values | given.overrides(), "train-judge")
         torch.manual_seed(config.seed)
         recipe = {"encoder": name, "corpus": corpus.fingerprint, "training": config.values()}
         return Trainer(JudgeTask(network, corpus, recipe), config, workspace).run(given.max_minutes)
+
+
+def _first_tokens(tokenizer: Any, limit: int, texts: list[str]) -> list[list[int]]:
+    rows = tokenizer(texts, truncation=True, max_length=limit).input_ids
+    return [row or [any_token(tokenizer)] for row in rows]
 
 
 def _defaults(rows: int) -> dict[str, Any]:

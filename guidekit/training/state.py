@@ -97,7 +97,7 @@ class TrainState:
     def restore(self, folder: Path) -> None:
         with formats.parsing(folder / CHECKPOINT):
             self.position = Position(**read_checkpoint_header(folder, self.task.kind)["position"])
-            tensors: dict[str, Tensor] = load_file(folder / CHECKPOINT)
+            tensors = self.task.migrate(load_file(folder / CHECKPOINT))
             for name, weight in self.weights.items():
                 weight.data.copy_(tensors[f"weights/{name}"])
                 self.average[name].copy_(tensors[f"average/{name}"])

@@ -53,6 +53,10 @@ class Task(nn.Module, ABC):
         """Tensors that are not trained, and that a checkpoint must hold all the same."""
         return {}
 
+    def migrate(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """A checkpoint's tensors under the names that the network has now."""
+        return tensors
+
     @abstractmethod
     def export(self, folder: Path, summary: dict[str, Any]) -> None:
         """Write the network, as it is now, for use."""

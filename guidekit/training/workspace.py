@@ -13,6 +13,7 @@ from accelerate import Accelerator
 from tokenizers import Tokenizer
 
 from guidekit.data.corpus import HEADER, Corpus, load_corpus
+from guidekit.data.options import Reading
 from guidekit.data.preparing import CorpusOptions, Encode, build_corpus, digests
 from guidekit.data.reading import Sources, source_list
 from guidekit.models.folder import read_tokenizer
@@ -36,7 +37,11 @@ class Workspace:
     saved: dict[str, Any]
 
     def corpus(
-        self, data: Sources, options: CorpusOptions, tokenizer: Tokenizer | Encode | None = None
+        self,
+        data: Sources,
+        options: CorpusOptions,
+        tokenizer: Tokenizer | Encode | None = None,
+        reading: Reading | None = None,
     ) -> Corpus:
         """Open a prepared corpus, or prepare labelled files inside the folder."""
         sources, own = source_list(data), self.folder / _CORPUS
@@ -54,9 +59,9 @@ class Workspace:
                     self.saved and (own / HEADER).exists()
                 ):
                     shutil.rmtree(own, ignore_errors=True)
-                    build_corpus(sources, own, options, tokenizer)
+                    build_corpus(sources, own, options, tokenizer, reading)
             corpus = load_corpus(own)
-            if corpus.sources != digests(sources):
+            if corpus.sources != digests(sources, reading):
                 raise self._other_data()
         if self.saved and self.saved["corpus"] != corpus.fingerprint:
             raise self._other_data()
