@@ -85,12 +85,18 @@ class ClassColumn:
     def _by_name(self, weights: Mapping[Any, Any], where: str) -> dict[str, float]:
         numbers = {}
         for label, weight in weights.items():
-            name = self._name(label, where) if self.names else cells.class_name(str(label), where)
-            if not name:
-                raise GuidekitError(f"{where}: a weight has no label name")
-            number = cells.as_number(weight)
-            numbers[name] = weight if number is None else number
+            number = cells.as_number(weight) if isinstance(weight, str) else None
+            numbers[self._weight_name(label, where)] = weight if number is None else number
         return checked_weights(numbers, where)
+
+    def _weight_name(self, label: Any, where: str) -> str:
+        if self.names:
+            return self._name(label, where)
+        if isinstance(label, str) and label.isascii() and label.strip():
+            return label  # the usual case, millions of times in a file of targets
+        if name := cells.class_name(str(label), where):
+            return name
+        raise GuidekitError(f"{where}: a weight has no label name")
 
     def _by_position(self, vector: list[float], where: str) -> dict[str, float]:
         names = self.names or [str(place) for place in range(self.vector_length or 0)]

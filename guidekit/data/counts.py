@@ -19,10 +19,14 @@ class LabelCounts:
         weights = {labels: 1.0} if isinstance(labels, str) else labels
         top = max(weights.values())
         for name, weight in weights.items():
-            key = label_key(name)
-            if weight == top and (key in self._names or len(self._names) < MOST_LABELS):
-                self._names.setdefault(key, name)
-                self._rows[key] += 1
+            if weight == top:
+                self._count(name)
+
+    def _count(self, name: str) -> None:
+        key = label_key(name)
+        if key in self._names or len(self._names) < MOST_LABELS:
+            self._names.setdefault(key, name)
+            self._rows[key] += 1
 
     def __getitem__(self, name: str) -> int:
         return self._rows[label_key(name)]

@@ -12,8 +12,9 @@ from guidekit.support.errors import GuidekitError, brief, listing
 
 @lru_cache(maxsize=4096)
 def label_key(name: str) -> str:
-    """Names with one key are one label: letter case, spacing and Unicode form do not count."""
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+    """Names with one key match: case, spacing, Unicode form and a final full stop do not count."""
+    key = " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+    return re.sub(r"(?<=[^\W\d])\.$", "", key)
 
 
 def repeated_name(names: Iterable[str]) -> str | None:
@@ -72,6 +73,8 @@ def checked_weights(weights: Any, where: str) -> dict[str, float]:
 
 def label_index(name: str, labels: Sequence[str], where: str) -> int:
     """The place of the label that matches a name."""
+    if name in labels:
+        return labels.index(name)
     keys = [label_key(label) for label in labels]
     if label_key(name) not in keys:
         raise GuidekitError(f"{where}: no label {brief(name)}; labels: {listing(labels)}")
