@@ -15,6 +15,7 @@ from guidekit.cli import flags
 @click.option("-o", "--output", metavar="DIR", required=True, help="Written, or gone on with.")
 @click.option("--corpus", metavar="FILE", help="Real texts, to measure beside the rest.")
 @flags.judge
+@flags.labels
 @flags.metric
 @flags.sampler
 def command(**options: Any) -> None:

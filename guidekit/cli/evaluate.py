@@ -10,8 +10,10 @@ from guidekit.cli import flags
 @click.command("eval")
 @click.argument("samples", metavar="FILE")
 @flags.judge
+@flags.labels
 @flags.metric
 @flags.plugin
+@flags.reader
 @flags.device
 @flags.as_json
 def command(as_json: bool, **options: Any) -> None:

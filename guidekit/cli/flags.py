@@ -71,6 +71,25 @@ folder = click.option("-o", "--output", metavar="DIR", required=True, help="The 
 seed = click.option("--seed", type=int, metavar="N", help="0 unless given.")
 config = click.option("--config", metavar="FILE.toml", help="Options of the model and training.")
 
+labels = click.option(
+    "--labels", metavar="a,b,c", help="Names for the judge's outputs, in their order."
+)
+
+# What every command that reads a table has.
+reader = together(
+    click.option("--text-column", metavar="NAME|NUMBER", help="The text's column, counted from 1."),
+    click.option(
+        "--label-column",
+        metavar="NAME|NUMBER",
+        multiple=True,
+        help="The column of the labels. Repeat it for a column of weights for each label.",
+    ),
+    click.option("--label-names", metavar="FILE|a,b,c", help="Names of the classes 0, 1, 2, ..."),
+    click.option("--no-header", is_flag=True, default=None, help="The first row is data."),
+    click.option("--encoding", metavar="NAME", help="UTF-8 unless given."),
+    click.option("--subset", metavar="NAME", help="A data set's config, or a workbook's sheet."),
+    click.option("--split", metavar="NAME", help="A data set's split; train unless given."),
+)
 # What `sample` and `compare` share.
 sampler = together(
     model,
@@ -83,6 +102,7 @@ sampler = together(
     settings(),
     device,
     plugin,
+    reader,
 )
 training = together(
     click.argument("data", nargs=-1, required=True),

@@ -12,7 +12,9 @@ from guidekit.support.terminal import printable
 @click.argument("inputs", nargs=-1, required=True)
 @click.option("-o", "--output", metavar="FILE", required=True, help="The JSON Lines file to write.")
 @flags.judge
+@flags.labels
 @click.option("--split-sentences", is_flag=True, help="Follow each story with its sentences.")
+@flags.reader
 @flags.device
 @flags.precision
 def command(**options: Any) -> None:

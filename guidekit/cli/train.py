@@ -16,6 +16,7 @@ from guidekit.cli import flags
 @click.option("--freeze-embeddings", is_flag=True, help="Keep the table, for an ensemble.")
 @click.option("--batch-tokens", type=int, metavar="N", help="Most tokens in a batch.")
 @flags.training
+@flags.reader
 def command(**options: Any) -> None:
     """Train a model on labelled files or a prepared corpus."""
     flags.report_training(guidekit.train(**flags.given(options)))

@@ -12,6 +12,7 @@ from guidekit.cli import flags
 @flags.plugin
 @flags.config
 @flags.training
+@flags.reader
 def command(**options: Any) -> None:
     """Train a classifier on a model's noised or masked texts."""
     flags.report_training(guidekit.train_classifier(**flags.given(options)))

@@ -13,6 +13,7 @@ from guidekit.evaluation.measure import Measure
 from guidekit.evaluation.results import summarise
 from guidekit.evaluation.scoring import Scorer
 from guidekit.evaluation.spec import read_spec
+from guidekit.models.judge import load_judge
 from guidekit.plugin.registry import Registry
 from guidekit.report.writing import write_report
 from guidekit.support import files
@@ -38,13 +39,14 @@ def compare(
 
     real = None
     if shared.corpus is not None:
-        real = real_texts(shared.corpus, run.unit or "sentence", n, shared.seed)
-    scorer = Scorer(shared.judge, wanted.metrics, registry, shared.device)
+        real = real_texts(shared.corpus, run.unit or "sentence", n, shared.seed, wanted.reading)
+    judge = load_judge(shared.judge, labels=shared.labels, device=shared.device)
+    scorer = Scorer(judge, wanted.metrics, registry, shared.device)
     for job in jobs.all:
         scorer.judge.places(job.samples.run.model.labels, f"the model of {job.method.name}")
     scorer.load_metrics()
-    if jobs.targets is None:
-        scorer.check_needs_no_targets()
+    if jobs.targets is None and not scorer.measures(scorer.judged(["A trial text."], None)):
+        raise scorer.nothing_to_measure()
     notes = _notes(jobs.all, scorer)
 
     lock = files.locked(folder / cells.CACHE / "lock", folder)

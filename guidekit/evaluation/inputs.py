@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from guidekit.data.reading import open_rows
+from guidekit.data.options import Reading
+from guidekit.data.reading import Rows
 from guidekit.evaluation.scoring import MOST_ROWS
 from guidekit.evaluation.spec import Shared
 from guidekit.models.model import Model
@@ -21,30 +22,28 @@ from guidekit.sampling.run import checked_unit
 from guidekit.support.errors import GuidekitError
 
 
-def comparison_contexts(shared: Shared) -> list[str] | None:
+def comparison_contexts(shared: Shared, reading: Reading) -> list[str] | None:
     if shared.contexts is None:
         return None
-    rows = _first_rows(context_rows(shared.contexts), shared.contexts, shared.n, "contexts")
+    rows = _first_rows(
+        context_rows(shared.contexts, reading), shared.contexts, shared.n, "contexts"
+    )
     return [checked_context(text, where) for where, text in rows]
 
 
-def comparison_targets(shared: Shared, model: Model, count: int | None) -> list[Target] | None:
+def comparison_targets(
+    shared: Shared, model: Model, count: int | None, reading: Reading
+) -> list[Target] | None:
     """Those of the file, or else targets like the labels of the model's training texts."""
     if shared.targets is not None:
-        rows = _first_rows(target_rows(shared.targets), shared.targets, count, "targets")
+        rows = _first_rows(target_rows(shared.targets, reading), shared.targets, count, "targets")
         for where, target in rows:
             model.parse_target(target, where)
         return [target for _, target in rows]
     unit = checked_unit(model, shared.unit)
     if unit is None:
         return None
-    about, rng = model.statistics[unit], np.random.default_rng(shared.seed)
-    labels, counts = list(about.counts), np.array(list(about.counts.values()))
-    targets: list[Target] = []
-    for _ in range(count or shared.DEFAULT_TEXTS):
-        alike = about.targets[labels[rng.choice(len(labels), p=counts / counts.sum())]]
-        targets.append(alike[rng.integers(len(alike))])
-    return targets
+    return _like_the_training_data(model, unit, count or shared.DEFAULT_TEXTS, shared.seed)
 
 
 def _first_rows(
@@ -55,23 +54,41 @@ def _first_rows(
     return first
 
 
-def real_texts(corpus: str, unit: str, count: int, seed: int) -> list[str]:
+def _like_the_training_data(model: Model, unit: str, count: int, seed: int) -> list[Target]:
+    """Draw a top label by its share of the texts, and then the labels of one such text."""
+    statistics, rng = model.statistics[unit], np.random.default_rng(seed)
+    labels = list(statistics.counts)
+    counts = np.array(list(statistics.counts.values()))
+    targets: list[Target] = []
+    for _ in range(count):
+        top_label = labels[rng.choice(len(labels), p=counts / counts.sum())]
+        examples = statistics.targets[top_label]
+        targets.append(examples[rng.integers(len(examples))])
+    return targets
+
+
+def real_texts(
+    corpus: str, unit: str, count: int, seed: int, reading: Reading | None = None
+) -> list[str]:
     """A uniform sample of the corpus's stories or sentences, kept as it streams by."""
     kept: list[str] = []
-    rng, seen, story = np.random.default_rng(seed), 0, None
-    with open_rows(corpus, labelled=False) as rows:
-        for row in rows:
-            if unit == "story":
-                texts = [row.text] if row.unit == "story" else []
-            else:  # a story's own sentences may follow it as rows
-                texts = [] if row.unit == "sentence" and row.story == story else row.sentences
-            story = row.story if row.unit == "story" else story
-            for text in texts:
-                seen += 1
-                if seen <= count:
-                    kept.append(text)
-                elif (place := rng.integers(seen)) < count:
-                    kept[place] = text
+    rng, seen = np.random.default_rng(seed), 0
+    for text in _texts_of_unit(Rows(corpus, reading, labelled=False), unit):
+        seen += 1
+        if seen <= count:
+            kept.append(text)
+        elif (place := rng.integers(seen)) < count:
+            kept[place] = text
     if seen < count:
         raise GuidekitError(f"{corpus} has {seen} texts of the unit {unit}, and {count} are needed")
     return kept
+
+
+def _texts_of_unit(rows: Rows, unit: str) -> Iterator[str]:
+    last_story = None
+    for row in rows:
+        if row.unit == "story":
+            last_story = row.story
+            yield from [row.text] if unit == "story" else row.sentences
+        elif unit == "sentence" and row.story != last_story:  # or its story has given it already
+            yield from row.sentences

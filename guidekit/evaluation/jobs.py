@@ -47,10 +47,10 @@ class Jobs:
             for spec in method.arguments.get("guidance", ()):
                 registry.find_spec(spec, Guidance)
 
-        self.contexts = comparison_contexts(shared)
+        self.contexts = comparison_contexts(shared, wanted.reading)
         model = self._model(shared.sample_arguments())
         count = len(self.contexts) if self.contexts else shared.n
-        self.targets = comparison_targets(shared, model, count)
+        self.targets = comparison_targets(shared, model, count, wanted.reading)
         self._count = len(self.targets) if self.targets else count or shared.DEFAULT_TEXTS
 
         self.all = [job for method in [*_BASELINES, *wanted.methods] for job in self._jobs(method)]

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from guidekit.evaluation.measure import Judged, Measure, NoTargetsError
-from guidekit.models.judge import load_judge
+from guidekit.models.judge import Judge
 from guidekit.plugin.about import About
 from guidekit.plugin.base import Metric
 from guidekit.plugin.registry import Registry, Spec
 from guidekit.support.errors import GuidekitError, NonFiniteError, crash, listing, out_of_memory
-from guidekit.support.files import PathLike, as_list
+from guidekit.support.files import as_list
 
 MOST_ROWS = 100_000
 
@@ -21,14 +21,14 @@ class Scorer:
     """With no `metrics`, it uses every metric that is registered."""
 
     def __init__(
-        self, judge: PathLike, metrics: Spec | Iterable[Spec], registry: Registry, device: str
+        self, judge: Judge, metrics: Spec | Iterable[Spec], registry: Registry, device: str
     ) -> None:
         specs = as_list(metrics) or registry.of_kind(Metric)
         self.metrics = [registry.create(spec, Metric) for spec in specs]
         chosen = {metric.name for metric in self.metrics}
         companions = dict.fromkeys(name for metric in self.metrics for name in metric.beside)
         self.metrics += [registry.create(name, Metric) for name in companions if name not in chosen]
-        self.judge, self.device = load_judge(judge, device=device), device
+        self.judge, self.device = judge, device
 
     def load_metrics(self) -> None:
         for metric in self.metrics:
@@ -50,11 +50,9 @@ class Scorer:
                 continue
         return measures
 
-    def check_needs_no_targets(self) -> None:
-        """Refuse metrics of which none can measure a run that has no targets."""
-        if not self.measures(self.judged(["A text to try the metrics on."], None)):
-            names = listing(metric.name for metric in self.metrics)
-            raise GuidekitError(f"the texts have no targets, and every metric needs them: {names}")
+    def nothing_to_measure(self) -> GuidekitError:
+        names = listing(metric.name for metric in self.metrics)
+        return GuidekitError(f"the texts have no targets, and every metric needs them: {names}")
 
     def about(self, names: Iterable[str], **others: About) -> dict[str, dict[str, Any]]:
         """How each of these measures is shown, as JSON values."""

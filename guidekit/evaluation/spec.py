@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from guidekit.data.options import Reading
 from guidekit.evaluation.scoring import MOST_ROWS
 from guidekit.plugin.options import Options, option
 from guidekit.sampling.settings import Settings
@@ -17,7 +18,7 @@ MOST_CELLS = 100
 _LISTS = ("methods", "scales", "metrics", "plugins")
 _ONLY_FOR_METHODS = ("guidance", "scale", "schedule", "mask_last")
 _ONLY_FOR_ALL = ("n", "unit", "seed", "batch_size", "compile", "targets", "device")
-_NOT_FOR_SAMPLE = ("corpus", "judge")
+_NOT_FOR_SAMPLE = ("corpus", "judge", "labels")
 _WORD = re.compile(r"""(?:[^\s"']|"[^"]*"|'[^']*')+|(["'])""")
 _QUOTED = re.compile(r""""([^"]*)"|'([^']*)'""")
 _PLUGIN_WITH_OPTIONS = re.compile(r"(--[\w-]+=)?[\w+-]+:\w+=")
@@ -40,6 +41,7 @@ class Shared(Settings):
     device: str = "auto"
     corpus: str | None = None
     judge: str = "builtin"
+    labels: str | None = None
 
     def sample_arguments(self) -> dict[str, Any]:
         given = {name: value for name, value in self.values().items() if value is not None}
@@ -67,24 +69,30 @@ class Spec:
     methods: list[Method]
     metrics: list[Any]
     plugins: list[str]
+    reading: Reading
 
 
 def read_spec(path: files.PathLike | None, given: Mapping[str, Any]) -> Spec:
     """The arguments that are given win over the file's."""
     values, where = {} if path is None else _from_file(Path(path)), str(path or "compare")
     values |= given
+    reading = Reading.take(values, where)
+    if isinstance(values.get("labels"), list | tuple):
+        values["labels"] = ",".join(map(str, values["labels"]))
     methods, scales, metrics, plugins = (files.as_list(values.pop(key, ())) for key in _LISTS)
     if len(scales) == 1 and isinstance(scales[0], str):
         scales = scales[0].split(",")
     if unknown := sorted(values.keys() - Shared.describe().keys()):
-        valid = listing([*_LISTS, *Shared.describe()])
+        valid = listing([*_LISTS, *Shared.describe(), *Reading.describe()])
         raise GuidekitError(f"{where}: no option {brief(unknown[0])}; options: {valid}")
     if not methods:
         raise GuidekitError(f'{where}: no method is given; add one, as in --method "cfg"')
     parsed = [_method(entry, scales, where) for entry in methods]
     if sum(len(method.scales) or 1 for method in parsed) > MOST_CELLS:
         raise GuidekitError(f"{where}: methods times scales is over the limit of {MOST_CELLS}")
-    return Spec(Shared.create(values, where), parsed, metrics, [str(file) for file in plugins])
+    return Spec(
+        Shared.create(values, where), parsed, metrics, [str(file) for file in plugins], reading
+    )
 
 
 def _from_file(path: Path) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Where a model's files are: in a folder, or in a repository on the Hugging Face hub."""
 
-import json
 import re
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,7 +8,7 @@ from typing import Any
 
 from guidekit.models.weights import ASSETS, CONFIG
 from guidekit.support.errors import GuidekitError, reason
-from guidekit.support.formats import parsing
+from guidekit.support.files import read_json
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\S+))?")
 _BUNDLED = {("model", "builtin"): "model", ("classifier", "builtin"): "classifier"}
@@ -31,9 +30,10 @@ class Repository:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        path = self.folder / CONFIG
-        with parsing(path):
-            return dict(json.loads(path.read_text(encoding="utf-8-sig")))
+        config = read_json(self.folder / CONFIG)
+        if not isinstance(config, dict):
+            raise GuidekitError(f"{self.folder / CONFIG} is damaged: it holds no JSON object")
+        return config
 
     def has(self, file: str) -> bool:
         """Whether it holds this file, which is downloaded if need be."""

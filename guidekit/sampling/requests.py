@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from guidekit.data.columns import read_contexts, read_targets
+from guidekit.data.options import Reading
 from guidekit.models.model import Model
 from guidekit.sampling.settings import MOST_TEXTS, Settings
 from guidekit.support.errors import GuidekitError, brief
-from guidekit.support.files import read_json_lines
 
 Target = str | Mapping[str, float]
 Targets = str | PathLike[str] | Iterable[Target]
@@ -30,17 +31,18 @@ class Requests:
         target: Target | None = None,
         targets: Targets | None = None,
         contexts: Contexts | None = None,
+        reading: Reading | None = None,
     ) -> None:
         if target is not None and targets is not None:
             raise GuidekitError("give one target or a list of targets, not both")
         if settings.context is not None and contexts is not None:
             raise GuidekitError("give one context or a list of contexts, not both")
-        self._model, n = model, settings.n
+        self._model, n, reading = model, settings.n, reading or Reading()
 
         # Both kinds of row come round again if there are more texts than rows.
         self._bare_labels: dict[int, str] = {}
         if targets is not None:
-            self._vectors = self._parsed(islice(target_rows(targets), n or MOST_TEXTS + 1))
+            self._vectors = self._parsed(islice(target_rows(targets, reading), n or MOST_TEXTS + 1))
             n = checked_count(len(self._vectors), n, MOST_TEXTS, targets, "targets")
         elif target is not None:
             self._vectors = self._parsed([("the target", target)])
@@ -49,7 +51,7 @@ class Requests:
 
         self.contexts: list[tuple[str, str]] = []
         if contexts is not None:
-            rows = islice(context_rows(contexts), settings.n or _MOST_CONTEXTS + 1)
+            rows = islice(context_rows(contexts, reading), settings.n or _MOST_CONTEXTS + 1)
             self.contexts = [(where, checked_context(text, where)) for where, text in rows]
             found = checked_count(
                 len(self.contexts), settings.n, _MOST_CONTEXTS, contexts, "contexts"
@@ -93,23 +95,17 @@ class Requests:
         return np.fromiter(vectors(), (float, max(labels, 1)))
 
 
-def target_rows(targets: Targets) -> Iterator[tuple[str, Any]]:
+def target_rows(targets: Targets, reading: Reading) -> Iterator[tuple[str, Any]]:
     """Each target of a file or a list, with its location for error messages."""
-    return _rows(targets, "target")
+    if isinstance(targets, str | PathLike):
+        return read_targets(targets, reading)
+    return ((f"target {number}", target) for number, target in enumerate(targets, 1))
 
 
-def context_rows(contexts: Contexts) -> Iterator[tuple[str, Any]]:
-    return _rows(contexts, "context")
-
-
-def _rows(source: Any, field: str) -> Iterator[tuple[str, Any]]:
-    if not isinstance(source, str | PathLike):
-        yield from ((f"{field} {number}", item) for number, item in enumerate(source, 1))
-        return
-    for where, record in read_json_lines(source):
-        if field not in record:
-            raise GuidekitError(f'{where}: the field "{field}" is missing')
-        yield where, record[field]
+def context_rows(contexts: Contexts, reading: Reading) -> Iterator[tuple[str, Any]]:
+    if isinstance(contexts, str | PathLike):
+        return read_contexts(contexts, reading)
+    return ((f"context {number}", context) for number, context in enumerate(contexts, 1))
 
 
 def checked_count(found: int, wanted: int | None, most: int, source: Any, what: str) -> int:

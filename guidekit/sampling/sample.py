@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from guidekit import __version__
+from guidekit.data.options import Reading
 from guidekit.diffusion.continuous.process import Continuous
 from guidekit.diffusion.continuous.update import UpdateRule
 from guidekit.diffusion.masked.process import Masked
@@ -68,6 +69,7 @@ def sample(
     """
     specs = files.as_list(guidance)
     record.refuse_unrecorded(*specs, schedule, order, family, targets, contexts, update)
+    reading = Reading.take(settings, "sample")
     checked = Settings.create(settings, "sample")
     registry = as_registry(plugins)
 
@@ -95,7 +97,7 @@ def sample(
     if ordering is None and (default := loaded.defaults(loaded.unit).get("order")):
         ordering = registry.create(default, Order)
 
-    requests = Requests(loaded, checked, target, targets, contexts)
+    requests = Requests(loaded, checked, target, targets, contexts, reading)
     run = Run(
         loaded,
         checked,
@@ -127,6 +129,7 @@ def sample(
         "template": template,
         "plugins": registry.files,
         "update": update and record.unrecorded("an update rule of their own", "give it again"),
+        **reading.given(),
         **run.settings.values(),
         "batch_size": None,  # it changes no text
         "digests": found,

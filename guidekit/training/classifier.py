@@ -10,7 +10,8 @@ from torch.nn.functional import cross_entropy
 
 from guidekit.data.batching import Batches
 from guidekit.data.corpus import Corpus
-from guidekit.data.preparing import CorpusOptions
+from guidekit.data.options import Reading
+from guidekit.data.preparing import MOST_TOKENS, CorpusOptions
 from guidekit.data.reading import Sources
 from guidekit.diffusion.randomness import Randomness
 from guidekit.models.classifier import Classifier
@@ -31,7 +32,6 @@ _DEFAULTS: presets.Sections = {
     "training": {"batch_tokens": 2048, "learning_rate": 5e-3, "decay": 0.5, "ema": 0.99},
 }
 _SHAPES = {"continuous": {"width": 96, "layers": 2, "heads": 2, "mlp": 2}}
-_MOST_TOKENS = 1024
 _EPOCHS, _LEAST_STEPS, _MOST_STEPS = 2, 300, 3000
 
 
@@ -85,13 +85,17 @@ def train_classifier(
     max_minutes: float | None = None,
     resume: bool = False,
     device: str = "auto",
+    **reader_options: Any,
 ) -> TrainResult:
     """Train on labelled files or a corpus prepared for `model`, by default for up to two epochs."""
+    reading = Reading.take_all(reader_options, "train-classifier")
     limits = RunLimits(steps=steps, seed=seed, max_minutes=max_minutes)
     sections, where = presets.config_sections(config, ("model", "training"))
     sections = presets.stacked(sections, {"training": limits.overrides()})
     with open_workspace(output, ClassifierTask.kind, resume, device) as workspace:
-        asked = workspace.arguments(model=model, family=family, config=sections)
+        asked = workspace.arguments(
+            model=model, family=family, config=sections, reading=reading.given()
+        )
         loaded = load_model(
             asked["model"] or "builtin",
             device=str(workspace.accelerator.device),
@@ -106,8 +110,10 @@ def train_classifier(
         layers = [_DEFAULTS, default_shape, workspace.saved, asked["config"]]
         shape = presets.section(cls.shape_class, "model", where, layers)
         options = presets.section(TrainConfig, "training", where, layers)
-        longest = CorpusOptions(max_length=min(loaded.max_length, _MOST_TOKENS))
-        corpus = workspace.corpus(data, longest, loaded.tokenizer)
+        longest = CorpusOptions(max_length=min(loaded.max_length, MOST_TOKENS))
+        corpus = workspace.corpus(
+            data, longest, loaded.tokenizer, Reading(**asked["reading"] or {})
+        )
         corpus.check_fits(loaded.max_length)
         if not any("steps" in layer.get("training", {}) for layer in layers):
             epochs = _EPOCHS * len(corpus.train.tokens) // options.batch_tokens

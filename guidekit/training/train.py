@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from guidekit.data.options import Reading
 from guidekit.data.reading import Sources
 from guidekit.models.continuous import ContinuousModel
 from guidekit.models.hub.adapter import AdapterModel, StoredAdapter, load_base
@@ -45,6 +46,7 @@ def train(
     max_minutes: float | None = None,
     resume: bool = False,
     device: str = "auto",
+    **reader_options: Any,
 ) -> TrainResult:
     """Train on labelled files or a prepared corpus. `output` becomes a model folder.
 
@@ -52,6 +54,7 @@ def train(
     that model: guidekit's own is fine-tuned, and a Hugging Face network gets an adapter. A resumed
     run keeps its recipe, but for the `[training]` options that are given again.
     """
+    reading = Reading.take_all(reader_options, "train")
     limits = RunLimits(steps=steps, seed=seed, max_minutes=max_minutes)
     given = {"freeze_embeddings": freeze_embeddings or None, "batch_tokens": batch_tokens}
     flags = limits.overrides() | {name: value for name, value in given.items() if value is not None}
@@ -64,7 +67,12 @@ def train(
 
     with open_workspace(output, DenoiserTask.kind, resume, device) as workspace:
         asked = workspace.arguments(
-            process=process, preset=preset, init=init, family=family, config=sections
+            process=process,
+            preset=preset,
+            init=init,
+            family=family,
+            config=sections,
+            reading=reading.given(),
         )
         saved, sections = workspace.saved, asked["config"]
         preset = workspace.kept("preset", asked["preset"])
@@ -90,7 +98,9 @@ def train(
         if not saved and "warmup" not in sections.get("training", {}):
             recipe.training.warmup = min(recipe.training.warmup, recipe.training.steps // 4)
         builder.limit_length(recipe.data)
-        corpus = workspace.corpus(data, recipe.data, builder.tokenizer)
+        corpus = workspace.corpus(
+            data, recipe.data, builder.tokenizer, Reading(**asked["reading"] or {})
+        )
         if "data" in sections and not corpus.folder.is_relative_to(workspace.folder):
             _log.warning(
                 "%s is prepared already, so [data] in %s is not used", corpus.folder, where

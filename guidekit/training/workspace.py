@@ -17,6 +17,7 @@ from accelerate.state import AcceleratorState
 from tokenizers import Tokenizer
 
 from guidekit.data.corpus import HEADER, Corpus, load_corpus
+from guidekit.data.options import Reading
 from guidekit.data.preparing import CorpusOptions, Encode, build_corpus, digests
 from guidekit.data.reading import Sources, source_list
 from guidekit.models.folder import read_tokenizer
@@ -44,11 +45,16 @@ class Workspace:
     resumed: bool = False
 
     def corpus(
-        self, data: Sources, options: CorpusOptions, tokenizer: Tokenizer | Encode | None = None
+        self,
+        data: Sources,
+        options: CorpusOptions,
+        tokenizer: Tokenizer | Encode | None = None,
+        reading: Reading | None = None,
     ) -> Corpus:
         """Open a prepared corpus, or prepare labelled files inside the folder."""
         sources, own = source_list(data), self.folder / _CORPUS
-        if len(sources) == 1 and Path(sources[0]).is_dir():
+        is_data_set = reading and (reading.subset or reading.split)
+        if len(sources) == 1 and Path(sources[0]).is_dir() and not is_data_set:
             corpus = load_corpus(Path(sources[0]))
             own_tokens = read_tokenizer(corpus.folder).to_str()
             if isinstance(tokenizer, Tokenizer) and tokenizer.to_str() != own_tokens:
@@ -62,9 +68,9 @@ class Workspace:
                     self.saved and (own / HEADER).exists()
                 ):
                     shutil.rmtree(own, ignore_errors=True)
-                    build_corpus(sources, own, options, tokenizer)
+                    build_corpus(sources, own, options, tokenizer, reading)
             corpus = load_corpus(own)
-            if corpus.sources != digests(sources):
+            if corpus.sources != digests(sources, reading):
                 raise self._other_data()
         if self.saved and self.saved["corpus"] != corpus.fingerprint:
             raise self._other_data()
@@ -81,6 +87,8 @@ class Workspace:
         if self.resumed and path.exists():
             stored = formats.read_header(path, "run")
         asked = {name: _storable(value) or stored.get(name) for name, value in given.items()}
+        if self.saved and "init" in stored and asked["init"] != stored["init"]:
+            raise GuidekitError(f"--resume cannot change --init of the run in {self.folder}")
         if "config" in given:
             earlier = {} if self.saved else stored.get("config") or {}
             asked["config"] = stacked(earlier, given["config"])
