@@ -79,8 +79,8 @@ def _silence(network: Denoiser | MaskedDenoiser, is_new: Tensor) -> None:
     outputs = network.label_out(hidden)
     unwanted = (outputs[1:] - outputs[0]) * is_new[:, None]
     change = torch.linalg.pinv(hidden[1:] - hidden[0]) @ unwanted
-    network.label_out.weight -= change.T
-    network.label_out.bias += hidden[0] @ change
+    network.label_out.weight.sub_(change.T)
+    network.label_out.bias.add_(hidden[0] @ change)
 
 
 @torch.no_grad()

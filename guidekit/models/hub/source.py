@@ -47,19 +47,25 @@ class Source:
         """Another folder or hub id, such as the home of a tokenizer. Its code is never run."""
         return Source(open_repository(name, "model"))
 
-    def load_network(self, cls: Any, dtype: torch.dtype, **options: Any) -> Any:
-        """The network, by a class of `transformers`. Weights that it would lack are an error."""
+    def load_network(
+        self, cls: Any, dtype: torch.dtype, *, check: bool = True, **options: Any
+    ) -> Any:
+        """The network, by a class of `transformers`. Weights that it would lack are an error.
+
+        `check=False` is for a class that cannot report them.
+        """
+        arguments = self._location() | {"dtype": dtype} | options
         with self._loading("the weights"):
-            network, report = cls.from_pretrained(
-                **self._location() | {"dtype": dtype, "output_loading_info": True} | options
-            )
+            if not check:
+                return cls.from_pretrained(**arguments)
+            network, report = cls.from_pretrained(**arguments, output_loading_info=True)
         if missing := sorted(report["missing_keys"]):
             raise GuidekitError(
                 f"{self.name} is no masked model: it has no weights for {missing[0]}"
             )
         return network
 
-    def load_with_own_code(self, dtype: torch.dtype) -> Any:
+    def load_with_own_code(self, dtype: torch.dtype, *, check: bool = True) -> Any:
         """The network, by the class that its repository brings."""
         import transformers
 
@@ -71,7 +77,13 @@ class Source:
                 f"{self.name} needs code from its repository; read that code, "
                 "and add --trust-remote-code to run it"
             )
-        return self.load_network(getattr(transformers, listed[0]), dtype, trust_remote_code=True)
+        auto_class = getattr(transformers, listed[0])
+        try:
+            return self.load_network(auto_class, dtype, check=check, trust_remote_code=True)
+        except GuidekitError as error:
+            if transformers.__version__.startswith("4."):
+                raise
+            raise GuidekitError(f"{error}; its code may need transformers 4.57") from error
 
     def load_tokenizer(self, cls: Any) -> Any:
         with self._loading("the tokenizer"):

@@ -18,6 +18,7 @@ class Decoder(Family):
 
     abstract = True
     turn_ends: ClassVar[tuple[str, ...]] = ("<|im_end|>", "<|eot_id|>", "<|endoftext|>")
+    own_code_reports: ClassVar[bool] = True  # its class can say which weights were missing
 
     own_code: bool = option(False, "run the repository's code, even where transformers has a class")
 
@@ -34,7 +35,7 @@ class Decoder(Family):
 
         config = None if self.own_code else self.native_config(source)
         if config is None:
-            return source.load_with_own_code(dtype)
+            return source.load_with_own_code(dtype, check=self.own_code_reports)
         return source.load_network(
             MODEL_FOR_CAUSAL_LM_MAPPING[type(config)],
             dtype,

@@ -15,6 +15,7 @@ class Dream(Decoder):
 
     name = "dream"
     shift = 1
+    own_code_reports = False
 
     @classmethod
     def claims(cls, source: Source) -> bool:
