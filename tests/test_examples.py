@@ -13,6 +13,7 @@ import pytest
 
 import guidekit
 from exact import traced
+from guidekit.models.continuous import ContinuousModel
 from guidekit.plugin.registry import Registry
 
 ROOT = Path(__file__).parents[1]
@@ -25,7 +26,9 @@ def small(scorers):
 
 
 @pytest.fixture(autouse=True)
-def no_figures(monkeypatch):
+def no_figures_and_few_steps(monkeypatch):
+    defaults = ContinuousModel.defaults
+    monkeypatch.setattr(ContinuousModel, "defaults", lambda *given: defaults(*given) | {"steps": 4})
     monkeypatch.setattr("guidekit.report.figures.draw_figures", lambda *_: [])
 
 
@@ -40,8 +43,23 @@ def test_sampling_from_python(capsys):
 def test_each_comparison_runs(cli, small, toy, scorers, spec):
     needs_bundled = "classifier" in spec.read_text(encoding="utf-8")
     quicker = [] if needs_bundled else ["--model", toy.model, "--judge", scorers.toy]
-    cli("compare", spec, *small, *quicker, "-o", "out")
+    cli(
+        "compare",
+        spec,
+        *small,
+        *quicker,
+        "--steps",
+        21 if spec.stem == "article" else 4,
+        "-o",
+        "out",
+    )
     assert len(json.loads(Path("out/results.json").read_text())["cells"]) >= 6
+
+
+def test_steering_by_a_context(networks, small, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["", "--model", str(networks.bert), *small])
+    runpy.run_path(EXAMPLES / "context_guidance.py")
+    assert capsys.readouterr().out.count("Top label") == 2
 
 
 def test_the_example_metrics(scorers):
@@ -100,18 +118,22 @@ def blocks(page, language):
     )
 
 
-def test_the_tutorial(cli, small):
+def test_the_tutorial(cli, small, networks):
     method, joining, others = blocks("docs/plugins.md", "python")
     Path("fresh.py").write_text(joining)
     stacked = ("sample", "--plugin", "fresh.py", "-n", 1, "--length", 60, "--guidance", "cfg")
     assert cli(*stacked, "--guidance", "fresh:scale=30").stdout != cli(*stacked).stdout
     Path("fade.py").write_text(method)
     Path("others.py").write_text(others)
-    check, sample, compare = (
+    check, sample, masked, compare = (
         shlex.split(x)[1:] for x in blocks("docs/plugins.md", "console")[0].splitlines()
     )
     assert "FAIL" not in cli(*check).stdout
     assert cli(*sample, "-n", 1).stdout
+    assert cli(
+        *masked, "--model", networks.bert, "--plugin", "others.py", "--order", "doubt"
+    ).stdout
+    assert "FAIL" not in cli("check-plugin", "fresh", "--plugin", "fresh.py").stdout
     table = cli(
         *compare,
         *small,

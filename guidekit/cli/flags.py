@@ -51,7 +51,7 @@ device = click.option("--device", metavar="D", help="auto (default), cpu, cuda o
 precision = settings("precision")
 compiled = settings("compile")
 model = click.option(
-    "--model", metavar="builtin|DIR|HUB_ID[@REVISION]", help="builtin unless given."
+    "--model", metavar="builtin|stories|DIR|HUB_ID[@REVISION]", help="builtin unless given."
 )
 network = together(
     click.option("--family", metavar="SPEC", help="How a Hugging Face network is called."),

@@ -10,7 +10,9 @@ from guidekit.cli import flags
 @click.option("--process", metavar="continuous|masked", help="continuous unless given.")
 @click.option("--preset", metavar="tiny|small|base|paper", help="small unless given.")
 @flags.config
-@click.option("--init", metavar="builtin|DIR|HUB_ID", help="Fine-tune it, or fit it an adapter.")
+@click.option(
+    "--init", metavar="builtin|stories|DIR|HUB_ID", help="Fine-tune it, or fit it an adapter."
+)
 @flags.network
 @flags.plugin
 @click.option("--freeze-embeddings", is_flag=True, help="Keep the table, for an ensemble.")

@@ -20,14 +20,14 @@ CLASSIFIERS: dict[str, type[Classifier]] = {
 
 def load_classifier(name: files.PathLike, model: Model) -> Classifier:
     """`builtin`, a folder from `train_classifier`, or a hub id, on the model's device."""
-    repository = open_repository(str(name), "classifier")
+    cls = CLASSIFIERS[model.process.name]
+    repository = open_repository(str(name), cls.kind)
     folder, header = repository.require(WEIGHTS), repository.config
     if header.get("embeddings", model.fingerprint) != model.fingerprint:
         raise GuidekitError(
             f"the classifier {name} was trained on other embeddings than those of "
             f"{model.name}; make one with guidekit train-classifier, and give it as path=DIR"
         )
-    cls = CLASSIFIERS[model.process.name]
     formats.check_header(header, cls.kind, folder / CONFIG)
     with formats.parsing(folder / CONFIG):
         shape = cls.shape_class.create(header["architecture"], str(folder / CONFIG))

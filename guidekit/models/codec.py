@@ -47,9 +47,15 @@ class Codec(ABC):
         return [text.strip() for text in self.tokenizer.decode_batch(rows)]
 
     @cached_property
+    def any_word(self) -> int:
+        """A token that is a word by itself, to see how others are spelt beside one."""
+        tokens = range(self.tokenizer.get_vocab_size())
+        return next((token for token in tokens if self.tokenizer.decode([token]).isalpha()), 0)
+
+    @cached_property
     def pieces(self) -> list[str]:
         """Each token's text as it reads after a word, so with its leading space if it has one."""
-        word = self.encode("a", after_space=True)
+        word = [self.any_word]
         start = len(self.tokenizer.decode(word))
         pairs = [[*word, token] for token in range(self.tokenizer.get_vocab_size())]
         return [text[start:] for text in self.tokenizer.decode_batch(pairs)]

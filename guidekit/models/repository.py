@@ -11,7 +11,8 @@ from guidekit.support.errors import GuidekitError, reason
 from guidekit.support.files import read_json
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\S+))?")
-_BUNDLED = {("model", "builtin"): "model", ("classifier", "builtin"): "classifier"}
+_BUILTIN = {"model": "model", "classifier": "classifier", "masked classifier": "masked-classifier"}
+_STORIES = "stories"
 
 
 @dataclass(frozen=True)
@@ -58,8 +59,11 @@ class Repository:
 
 def open_repository(name: str, kind: str) -> Repository:
     """A bundled name, a folder, or `owner/name[@revision]`. Only config.json is downloaded."""
-    bundled = _BUNDLED.get((kind, name))
-    folder = ASSETS / bundled if bundled else Path(name).expanduser()
+    folder = Path(name).expanduser()
+    if name == "builtin":
+        folder = ASSETS / _BUILTIN[kind]
+    elif (kind, name) == ("model", _STORIES) and not (folder / CONFIG).is_file():
+        folder = ASSETS / _STORIES  # a user's own model of that name comes first
     holds = f"a {kind} folder holds {CONFIG} and weights"
     on_hub = _HUB_ID.fullmatch(name)
     # A mistyped path under a folder that is here is never sent to the hub.
@@ -80,9 +84,13 @@ def open_repository(name: str, kind: str) -> Repository:
 
 
 def _download(hub_id: str, file: str, revision: str | None) -> Path:
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import hf_hub_download, logging
 
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()  # it would log each retry
     try:
         return Path(hf_hub_download(hub_id, file, revision=revision))
     except Exception as error:  # the hub and the network have their own kinds
-        raise OSError(reason(error)) from error
+        raise OSError(reason(error.__cause__ or error)) from error
+    finally:
+        logging.set_verbosity(verbosity)

@@ -223,8 +223,8 @@ _FIGURES = {
     ),
     "histograms": (
         "Judged labels",
-        f"How many texts have each probability of a label, for up to {_MOST_LABELS} labels. With "
-        "perfect control the outline would match the grey shape of the targets.",
+        f"How many texts have each probability of a label, for up to {_MOST_LABELS} labels. Where "
+        "there are targets, perfect control would match their grey shape.",
     ),
     "drift": (
         "Drift by step",

@@ -1,5 +1,6 @@
 """The loop's own record of one batch."""
 
+import weakref
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -31,9 +32,10 @@ class Batch:
         self.passes: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(len(plans), int))
         self.caller: Call | None = None
 
-        step = self.step = Step(self)
+        # A cycle of references would keep the batch's tensors until the next garbage collection.
+        step = self.step = Step(weakref.proxy(self))
         self.checks = Checks(step)
-        self.predictor = Predictor(self)
+        self.predictor = Predictor(weakref.proxy(self))
         step.process = self.process.name
         step.indices = [plan.index for plan in plans]
         step.texts, step.slots = len(plans), run.slots

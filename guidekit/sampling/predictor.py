@@ -89,6 +89,7 @@ class Predictor:
         branch = branch if state is None else replace(branch, state=state)
         self._batch.checks.branches(caller, {"predict": branch})
         asker = Asker(caller.place, f"predict{len(self.of(caller))}")
+        self._memories.pop(asker, None)  # a call made in passing has no memory of its own
         self.made[asker] = self._run_pass([self._request(asker, branch)])[0]
         return self.made[asker]
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from guidekit.diffusion.continuous.update import UpdateRule
@@ -24,7 +25,7 @@ Layout = Callable[[np.random.Generator], list[int]]
 class Run:
     """What the `start` hook sees. `settings` have the model's defaults filled in.
 
-    `levels` are those of the longest text, since a masked model's steps follow a text's length.
+    `levels` are those of a text of usual length, since a masked model's steps follow the length.
     """
 
     order: CheckedOrder
@@ -57,8 +58,10 @@ class Run:
         self.temperature = self.settings.temperature
         if (settings.length or 0) > model.max_length:
             raise GuidekitError(f"length is over the model's limit of {model.max_length:,} tokens")
-        self.levels = model.process.levels(self.settings, settings.length or self._longest())
+        self.levels = model.process.levels(self.settings, settings.length or self._usual_length())
         self.bf16 = uses_bf16(model.device, settings.precision)
+        if model.embeddings.dtype == torch.bfloat16 and not self.bf16:
+            raise GuidekitError(f"{model.name} was loaded in bf16; give precision bf16 here too")
         if should_compile(model.device, settings.compile):
             model.compile()
 
@@ -66,6 +69,7 @@ class Run:
         self.predicts_everywhere = False
         self.layout: Layout | None = None
         self.allowed: Tensor | None = None
+        self.typed: Sequence[str] = ()
         self.withholding = False
         self._steered_by: list[Mapping[str, float] | None] = []
         self.calls = calls_by_hook(plugins)
@@ -90,14 +94,17 @@ class Run:
         """Say that the plugin steers toward a target of its own, or with None, the text's."""
         self._steered_by.append(target)
 
-    def give_tokens(self, layout: Layout, allowed: Tensor | None = None) -> None:
+    def give_tokens(
+        self, layout: Layout, allowed: Tensor | None = None, typed: Sequence[str] = ()
+    ) -> None:
         """`layout(rng)` lists a text's tokens, with a negative number for each that is free.
 
         Row k of the (kinds, vocabulary) mask `allowed` lists what a place marked −1 − k may hold.
+        `typed` has the text of each run of given tokens, for a tokenizer that would respell it.
         """
         if self.layout:
             raise GuidekitError("another plugin gives tokens already")
-        self.layout, self.allowed = layout, allowed
+        self.layout, self.allowed, self.typed = layout, allowed, typed
 
     def draw_length(self, rng: np.random.Generator, least: int = 1) -> int:
         """The length that was asked for, or that of a real text of at least `least` tokens."""
@@ -148,10 +155,11 @@ class Run:
         """For entries of `step.known`, a (..., vocabulary) mask of what each place may hold."""
         return None if self.allowed is None else self.allowed[(-1 - known).clamp(min=0)]
 
-    def _longest(self) -> int:
+    def _usual_length(self) -> int:
         if self.unit is None:
             return self.model.default_length
-        return len(self.model.statistics[self.unit].lengths) - 1
+        texts_up_to = np.cumsum(self.model.statistics[self.unit].lengths)
+        return int(np.searchsorted(texts_up_to, texts_up_to[-1] / 2))
 
 
 def check_process(plugin: Plugin, model: Model) -> None:

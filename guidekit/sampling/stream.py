@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import groupby, islice
 from typing import Any
 
 from guidekit.sampling.batch import Batch
@@ -61,8 +61,22 @@ def _shape(plan: Plan) -> tuple[int, int]:
 
 def _sampled(run: Run, plans: list[Plan], settings: Mapping[str, Any]) -> Iterator[Sample]:
     batch = Batch(run, plans)
-    texts = run.model.decode(denoise(batch))
+    rows = denoise(batch).tolist()
+    texts = run.model.codec.decode(rows)
     for number, (plan, text) in enumerate(zip(plans, texts, strict=True)):
+        if not all(piece.strip() in text for piece in run.typed):
+            text = _as_typed(run, plan, rows[number])
         target = run.own_target or dict(zip(run.model.labels, plan.target, strict=True)) or None
         seed, cost = run.settings.seed, batch.cost(number)
         yield Sample(text, target, seed, plan.index, cost, settings, plan.context or None)
+
+
+def _as_typed(run: Run, plan: Plan, tokens: list[int]) -> str:
+    """The text with its given words as the user typed them, and not, say, in lower case."""
+    typed, parts, start = iter(run.typed), [], 0
+    for is_given, span in groupby(plan.tokens, key=lambda token: token >= 0):
+        end = start + len(list(span))
+        before, through = run.model.codec.decode([tokens[:start], tokens[:end]])
+        parts.append(next(typed) if is_given else through[len(before) :])
+        start = end
+    return "".join(parts).strip()

@@ -98,7 +98,7 @@ def train_classifier(
         )
         loaded = load_model(
             asked["model"] or "builtin",
-            device=str(workspace.accelerator.device),
+            device=str(workspace.accelerator.device).replace("cpu:0", "cpu"),
             precision="fp32",
             family=asked["family"],
             trust_remote_code=trust_remote_code,

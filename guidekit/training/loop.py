@@ -22,7 +22,7 @@ from guidekit.models.statistics import UNITS
 from guidekit.models.transformer import blocks_of, compile_blocks
 from guidekit.support import files, formats
 from guidekit.support.devices import autocast, should_compile, uses_bf16
-from guidekit.support.errors import GuidekitError
+from guidekit.support.errors import GuidekitError, NonFiniteError
 from guidekit.support.terminal import progress
 from guidekit.training.config import TrainConfig
 from guidekit.training.int8 import use_int8
@@ -170,7 +170,7 @@ class Trainer:
 
     def _check_finite(self, value: float) -> None:
         if not math.isfinite(value):
-            raise GuidekitError(
+            raise NonFiniteError(
                 f"training reached NaN or infinity by step {self.state.position.step}; any earlier "
                 "checkpoint is kept; lower learning_rate and muon_rate, and add --resume"
             )

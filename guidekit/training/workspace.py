@@ -4,7 +4,7 @@ import json
 import logging
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -24,7 +24,7 @@ from guidekit.models.folder import read_tokenizer
 from guidekit.plugin.base import Plugin
 from guidekit.support import files, formats
 from guidekit.support.devices import pick_device
-from guidekit.support.errors import GuidekitError
+from guidekit.support.errors import GuidekitError, NonFiniteError
 from guidekit.training.presets import stacked
 from guidekit.training.state import CHECKPOINT, read_checkpoint_header
 
@@ -120,8 +120,9 @@ def open_workspace(
         if accelerator.is_main_process:
             _check_folder(folder, resume)
             if not folder.exists():
-                stack.push(partial(_remove_if_refused, folder))
+                stack.push(_if_refused(partial(_remove_if_unused, folder)))
             stack.enter_context(files.locked(folder / _LOCK, folder))
+            stack.push(_if_refused(_restoring(folder / _ARGUMENTS)))
         accelerator.wait_for_everyone()
         resumed = (folder / CHECKPOINT).exists()
         if resume and not resumed:
@@ -173,10 +174,24 @@ def _check_folder(folder: Path, resume: bool) -> None:
             )
 
 
-def _remove_if_refused(folder: Path, error_type: type[BaseException] | None, *_: Any) -> None:
-    """A run that was refused leaves nothing behind. One that was stopped can be resumed."""
-    if error_type is None or not issubclass(error_type, GuidekitError):
-        return
+def _if_refused(undo: Callable[[], None]) -> Callable[..., None]:
+    """An exit callback. A run that was refused leaves nothing; one that died can be resumed."""
+
+    def on_exit(_: Any, error: BaseException | None, __: Any) -> None:
+        if isinstance(error, GuidekitError) and not isinstance(error, NonFiniteError):
+            undo()
+
+    return on_exit
+
+
+def _restoring(path: Path) -> Callable[[], None]:
+    """A function that puts this file back as it is now."""
+    if path.exists():
+        return partial(files.write_text, path, path.read_text(encoding="utf-8"))
+    return partial(path.unlink, missing_ok=True)
+
+
+def _remove_if_unused(folder: Path) -> None:
     with suppress(OSError):
         if {path.name for path in folder.iterdir()} <= {_LOCK, _ARGUMENTS, _CORPUS}:
             shutil.rmtree(folder)

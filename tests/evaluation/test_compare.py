@@ -1,10 +1,12 @@
 import csv
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import guidekit
 from guidekit.evaluation import cells
@@ -183,3 +185,22 @@ def test_a_users_metric_has_its_differences_and_control_characters_stay_text(cli
     )
     for path in [*Path("out").glob("*.csv"), *Path("out/figures").iterdir()]:
         assert not {0x1B, 0x0D} & set(path.read_bytes().replace(b"\r\n", b"\n"))
+
+
+def test_scores_are_made_again_when_a_metrics_model_changes(toy, scorers):
+    shutil.copytree(scorers.language, "lm")
+    options = {"model": toy.model, "judge": scorers.toy, "n": 2, "steps": 2, "methods": "cfg"}
+
+    def measures():
+        results = guidekit.compare(output="out", metrics="fluency:model=./lm", **options)
+        return results["cells"][0]["measures"]
+
+    before = measures()
+    assert {"distinct_2", "words"} <= before.keys()  # perplexity never stands alone
+    weights = load_file("lm/model.safetensors")
+    save_file(
+        {name: 2 * value for name, value in weights.items()},
+        "lm/model.safetensors",
+        {"format": "pt"},
+    )
+    assert measures()["perplexity"] != before["perplexity"]

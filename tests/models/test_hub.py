@@ -1,7 +1,9 @@
 """Hugging Face networks as models, on tiny random stand-ins."""
 
+import gc
 import json
 import shutil
+import weakref
 from pathlib import Path
 
 import pytest
@@ -181,6 +183,25 @@ def test_a_special_tokens_name_in_a_users_text_stays_text(networks):
     assert sample.text.endswith(" [MASK].")
 
 
+def test_given_words_stay_as_typed_on_an_uncased_network(networks, tmp_path):
+    import transformers as hf
+    from tokenizers import BertWordPieceTokenizer
+
+    folder = shutil.copytree(networks.bert, tmp_path / "uncased")
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "zoe", "'", "s", "-", ".", "moon", "##s"]
+    made = BertWordPieceTokenizer({word: number for number, word in enumerate(words)})
+    hf.PreTrainedTokenizerFast(
+        tokenizer_object=made._tokenizer, mask_token="[MASK]"
+    ).save_pretrained(folder)
+    options = {"model": guidekit.load_model(folder), "guidance": favouring("moon"), "n": 1}
+    assert (
+        next(guidekit.sample(template="Zoë's ___1 ___1 Moon-MOONS.", **options)).text
+        == "Zoë's moon moon Moon-MOONS."
+    )
+    with pytest.raises(GuidekitError, match="has no tokens for some of 'Unknown'"):
+        guidekit.sample(prompt="Unknown", **options)
+
+
 def test_the_output_layer_runs_only_where_a_mask_opens_and_batches_follow_the_vocabulary(
     networks, monkeypatch
 ):
@@ -214,6 +235,18 @@ def test_methods_conform_on_a_pretrained_network(networks, name, guidance):
     testing.assert_conforms(guidance + ":" * (":" not in guidance), model=load(networks, name))
 
 
+def test_a_batchs_tensors_are_freed_as_soon_as_it_ends(networks):
+    seen = []
+    observers = [lambda prediction: seen.append(weakref.ref(prediction.x0))]
+    options = {"model": load(networks, "bert"), "n": 3, "batch_size": 1, "steps": 1}
+    gc.disable()
+    try:
+        list(guidekit.sample(observers=observers, **options))
+        assert [reference() for reference in seen] == [None] * 3
+    finally:
+        gc.enable()
+
+
 def test_a_skipped_layer_is_as_if_it_were_not_there(networks):
     model = load(networks, "bert")
     inputs = (torch.tensor([[5, -1, 7]]), torch.zeros(1, 0), torch.tensor([0]), torch.tensor([1]))
@@ -229,6 +262,8 @@ def test_bf16_holds_the_weights_in_bf16_and_is_the_same_model(networks):
         load(networks, "qwen").digest,
         load(networks, "qwen").fingerprint,
     )
+    with pytest.raises(GuidekitError, match="was loaded in bf16"):
+        guidekit.sample(model=half, precision="fp32")
     assert len(tokens(half, precision="bf16", length=3, n=1)[0]) == 3
 
 
@@ -395,3 +430,21 @@ def test_a_real_network_fills_a_gap():
         model=MODERNBERT, template="The capital of France is ___1.", n=1, **GREEDY
     )
     assert next(samples).text == "The capital of France is Paris."
+
+
+@pytest.mark.hub(MODERNBERT)
+def test_the_bundled_adapter_and_its_classifier_fit_their_base():
+    model = guidekit.load_model("stories")
+    options = {"model": model, "template": "Tom felt very ___1.", "n": 1, **GREEDY}
+    joy, sadness = (next(guidekit.sample(label, **options)).text for label in ("joy", "sadness"))
+    classifier = guidekit.load_classifier("builtin", model)
+    for text, label in [(joy, "joy"), (sadness, "sadness")]:
+        scores = classifier.clean_log_probabilities(
+            torch.tensor([model.encode(text)], device=model.device)
+        )
+        assert classifier.labels[scores.argmax()] == label
+
+
+def test_a_users_own_folder_named_stories_comes_first():
+    shutil.copytree(Path(__file__).parents[1] / "released/format1/model", "stories")
+    assert guidekit.load_model("stories").labels == ["kitchen", "space"]

@@ -16,6 +16,11 @@ BUILT_IN = [plugin["name"] for plugin in guidekit.list_plugins() if plugin["orig
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.fixture(autouse=True)
+def short_runs(monkeypatch):
+    monkeypatch.setattr("guidekit.plugin.conformance.sampling._STEPS", 3)
+
+
 def test_every_plugin_file_is_registered():
     assert len(BUILT_IN) == len(list(ROOT.glob("plugins/guidekit_plugins/*/[a-z]*.py")))
 

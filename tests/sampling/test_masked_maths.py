@@ -1,5 +1,6 @@
 """The masked sampler, against distributions that are worked out by counting."""
 
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -186,3 +187,10 @@ def test_the_two_level_draw_is_exact(vocabulary):
     found = drawn.flatten().bincount(minlength=vocabulary) / drawn.numel()
     assert found.numpy() == pytest.approx(logits.softmax(0).numpy(), abs=0.008)
     assert not (drawn == 1).any()
+
+
+def test_the_mask_is_refused_where_it_leaves_most_texts_no_guidance():
+    model = ExactMaskedModel()
+    model.statistics = {"sentence": replace(model.statistics["sentence"], lengths=[0, 1, 5, 1])}
+    with pytest.raises(guidekit.GuidekitError, match="last 2 of 2 steps leaves no guidance"):
+        guidekit.sample(model=model, mask_last=2)

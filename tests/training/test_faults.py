@@ -129,3 +129,11 @@ def test_training_works_after_the_caller_has_made_an_accelerator(toy):
     )
     subprocess.run([sys.executable, "-c", script, toy.corpus], check=True)
     assert Path("m", CHECKPOINT).exists()
+
+
+def test_the_arguments_of_a_refused_run_are_not_resumed(cli, toy):
+    Path("m").mkdir()
+    Path("c.toml").write_text("[training]\nstepz = 3\n")
+    command = ("train", toy.corpus, "-o", "m", "--preset", "tiny", "--steps", 1, "--resume")
+    cli.refuses("no option 'stepz'", *command, "--config", "c.toml")
+    assert "step 1" in cli(*command).stdout

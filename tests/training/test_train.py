@@ -68,7 +68,10 @@ def test_muon_makes_the_polar_factor():
 @pytest.mark.parametrize("place", ["norm", "input", "token"])
 def test_a_fine_tune_learns_new_labels_and_joins_an_ensemble(toy, tmp_path, place):
     nouns = {"round": ["plate", "moon", "onion"], "long": ["spoon", "rocket", "probe"]}
-    data, config = write_csv(tmp_path / "new.csv", nouns=nouns), {"model": {"condition_at": place}}
+    data, config = (
+        write_csv(tmp_path / "new.csv", nouns=nouns),
+        {"model": {"condition_at": place}, "training": {"save_every": 1000}},
+    )
     guidekit.train(
         data,
         tmp_path / "m",

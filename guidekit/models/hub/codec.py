@@ -5,7 +5,7 @@ from itertools import takewhile
 from typing import Any
 
 import torch
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, decoders
 from torch import Tensor
 
 from guidekit.models.codec import Codec, Frame
@@ -14,6 +14,7 @@ from guidekit.plugin.family import Family
 from guidekit.support.errors import GuidekitError, brief, reason
 
 _PLACEHOLDER = "GUIDEKIT-CONTEXT"
+_SPLIT_APOSTROPHE = re.compile(r"(?<=\w) ' (?=(s|t|d|m|re|ve|ll)\b)")
 _RESERVED = re.compile(r"\[unused\d+\]|madeupword\d+|\|\|\|[A-Z_]+\|\|\|")
 
 
@@ -35,7 +36,8 @@ class HubCodec(Codec):
         added = self.tokenizer.get_added_tokens_decoder()
         self._special = {token for token, about in added.items() if about.special}
         self._special |= {*pretrained.all_special_ids, mask_id}
-        before, self._after = _markers(pretrained)
+        self._word = self.tokenizer.decode([self.any_word])
+        before, self._after = _markers(pretrained, self._word)
         self.slot = len(before)
         self._before = before + [mask_id] * slots
         self._start = family.start_tokens(source, pretrained)
@@ -45,7 +47,7 @@ class HubCodec(Codec):
         tokens = self._tokens(" " + text if after_space else text)
         if not after_space and re.match(r"[^\w\s]", text):
             # SentencePiece puts a space before any text. After a word, punctuation gets none.
-            word, both = self._tokens("a"), self._tokens("a" + text)
+            word, both = self._tokens(self._word), self._tokens(self._word + text)
             tokens = both[len(word) :] if both[: len(word)] == word else tokens
         if self._special.intersection(tokens):
             raise GuidekitError(f"{self.name} has no tokens for some of {brief(text)}")
@@ -68,6 +70,8 @@ class HubCodec(Codec):
     def decode(self, rows: list[list[int]]) -> list[str]:
         ended = [list(takewhile(lambda token: token not in self.end_tokens, row)) for row in rows]
         texts = super().decode(ended)
+        if isinstance(self.tokenizer.decoder, decoders.WordPiece):  # it writes can ' t
+            texts = [_SPLIT_APOSTROPHE.sub(r"'", text) for text in texts]
         for end in self.end_texts:
             texts = [text.partition(end)[0].strip() for text in texts]
         return texts
@@ -101,9 +105,9 @@ def _plain_copy(pretrained: Any, name: str) -> Tokenizer:
     return tokenizer
 
 
-def _markers(pretrained: Any) -> tuple[list[int], list[int]]:
+def _markers(pretrained: Any, word: str) -> tuple[list[int], list[int]]:
     """The tokens that the tokenizer puts before and after a text, such as [CLS] and [SEP]."""
-    encoded = pretrained("a", return_special_tokens_mask=True)
+    encoded = pretrained(word, return_special_tokens_mask=True)
     tokens, is_marker = encoded["input_ids"], encoded["special_tokens_mask"]
     text = [place for place, marker in enumerate(is_marker) if not marker]
     return tokens[: text[0]], tokens[text[-1] + 1 :]

@@ -13,7 +13,7 @@ from guidekit.support.errors import GuidekitError, listing
 # Networks that would load and write nonsense, by a pattern in their name or type. A block-causal
 # Qwen has the config of its bidirectional twin, so only its name tells them apart.
 _UNSUPPORTED = {
-    r"bd3-?lm|llada-?2|(?<![a-z])sdar|fast.?dllm.?v2": (
+    r"bd3-?lm|llada2(\.\d|1?_?moe)|(?<![a-z])sdar|fast.?dllm.?v2": (
         "a block-causal model, which sees only the blocks to its left"
     ),
     r"diffusion.?gemma": "DiffusionGemma, which denoises random tokens and has no mask",

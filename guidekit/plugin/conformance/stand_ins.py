@@ -37,7 +37,9 @@ def masked_stand_in(device: str) -> Iterator[Model]:
             built = OwnMaskedModel("", network, bundled.tokenizer, labels, bundled.statistics)
             built.save(Path(folder, "model"), "")
             model = load_model(device=device)
-            MaskedClassifier(BagShape(width=8), model, labels).save(Path(folder, "classifier"), "")
+            MaskedClassifier(BagShape(width=8), model, labels).save(
+                Path(folder, "masked-classifier"), ""
+            )
         yield model
 
 

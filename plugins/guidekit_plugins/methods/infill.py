@@ -60,7 +60,10 @@ class Infill(Guidance):
             raise GuidekitError(f"the text needs {needed} tokens, and the limit is {limit}")
         if not self.open_gaps and run.settings.length not in (None, needed):
             raise GuidekitError(f"the template fixes the length at {needed} tokens")
-        run.give_tokens(self._layout, _allowed_tokens(run))
+        beginning, gaps = self._parts()
+        pieces = [beginning, *(gap.then for gap in gaps)]
+        typed = [piece for piece in pieces if run.model.encode(piece, after_space=False)]
+        run.give_tokens(self._layout, _allowed_tokens(run), typed)
 
     def _parts(self) -> tuple[str, list[_Gap]]:
         """The text before the first gap, and the gaps. A prompt has one open gap at its end."""
