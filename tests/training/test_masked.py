@@ -143,13 +143,13 @@ def test_a_classifier_steers_a_network_that_has_no_labels(cli, networks, data):
     cli("prepare", data, "-o", "corpus", "--model", networks.bert)
     cli("train-classifier", "corpus", "-o", "c", "--model", networks.bert, "--steps", 80)
 
-    def nouns_of_space(guidance):
-        samples = list(guidekit.sample(model=networks.bert, guidance=guidance, n=40, length=4))
-        return sum(noun in s.text for s in samples for noun in NOUNS["space"]), samples[0].target
+    def space_nouns_toward(label):
+        options = {"guidance": f"classifier:path=c,scale=10,target={label}", "temperature": 2}
+        samples = list(guidekit.sample(model=networks.bert, n=300, length=2, **options))
+        assert samples[0].target[label] == 1
+        return sum(noun in sample.text for sample in samples for noun in NOUNS["space"])
 
-    steered, target = nouns_of_space("classifier:path=c,target=space")
-    assert steered > 2 * nouns_of_space("none")[0]
-    assert target == {"kitchen": 0, "space": 1}
+    assert space_nouns_toward("space") > 5 + 3 * space_nouns_toward("kitchen")
     cli.refuses(
         "give target=", "sample", "--model", networks.bert, "--guidance", "classifier:path=c"
     )

@@ -14,7 +14,7 @@ _ANY, _AFTER_SPACE, _NO_SPACE, _AT_THE_END = -1, -2, -3, -4
 # The text of such a token. A continuous model rounds to any token, so its rules are stricter.
 _PATTERNS = {
     "continuous": (r" ?\S+", r" [^\W_]\S*", r"[^\W_]\S*", r" ?\S+"),
-    "masked": (r".*", r"\s.*", r"\S.*", r".*"),
+    "masked": (r".*", r"[ \n].*", r"\S.*", r".*"),
 }
 _GAP = re.compile(r"(?P<space> ?)_{3,}(?P<size>\d*)")
 _MOST_CHARACTERS = 10_000
