@@ -20,25 +20,28 @@ from guidekit.plugin.options import Options
 from guidekit.training import presets, starting
 
 _CONTINUOUS_ONLY = ("self_conditioning", "embeddings_from")
+_LENGTH_OF_A_RUN = ("steps", "batch_tokens", "batch_rows", "accumulate", "save_every")
 
 
 class Builder(ABC):
     """Knows where a run starts from: nothing, an earlier model, or a pretrained network.
 
-    `unused` lists the `[training]` options that mean nothing to this kind. `base_sections` take
-    the place of a preset when there is a model to start from.
+    `unused` lists the `[training]` options that mean nothing to this kind.
     """
 
     kind: ClassVar[str]
     process: ClassVar[str]
     shape_class: ClassVar[type[Options]]
     unused: ClassVar[tuple[str, ...]] = ()
-    base_sections: ClassVar[presets.Sections] = presets.FINE_TUNE
 
     @property
     @abstractmethod
     def tokenizer(self) -> Tokenizer | None:
         """The tokenizer that the corpus must have, or None to train one."""
+
+    @abstractmethod
+    def preset(self, name: str | None) -> presets.Sections:
+        """The options of the preset that was named, or this kind's own with none."""
 
     @abstractmethod
     def inherited(self) -> presets.Sections:
@@ -69,6 +72,11 @@ class _OwnBuilder(Builder):
     @property
     def tokenizer(self) -> Tokenizer | None:
         return self.start.tokenizer if self.start else None
+
+    def preset(self, name: str | None) -> presets.Sections:
+        if self.start and name is None:
+            return presets.FINE_TUNE
+        return presets.preset_sections(name or "small", self.shape_class)
 
     def inherited(self) -> presets.Sections:
         if not self.start:
@@ -133,11 +141,16 @@ class AdapterBuilder(Builder):
     process = "masked"
     shape_class = AdapterShape
     unused = (*_CONTINUOUS_ONLY, "dropout", "compile")
-    base_sections = presets.ADAPTER
 
     @property
     def tokenizer(self) -> Tokenizer:
         return self.base.tokenizer
+
+    def preset(self, name: str | None) -> presets.Sections:
+        """The base fixes the network, so a preset gives only the length of the run."""
+        training = presets.preset_sections(name).get("training", {}) if name else {}
+        length = {key: value for key, value in training.items() if key in _LENGTH_OF_A_RUN}
+        return presets.stacked(presets.ADAPTER, {"training": length})
 
     def inherited(self) -> presets.Sections:
         return {"model": self.stored.shape.values()} if self.stored else {}

@@ -76,6 +76,7 @@ def train(
         )
         saved, sections = workspace.saved, asked["config"]
         preset = workspace.kept("preset", asked["preset"])
+
         loading = (trust_remote_code, Registry(plugins))
         if saved:
             builder = _resumed_builder(saved, str(output), *loading)
@@ -83,21 +84,9 @@ def train(
             builder = _builder_from(asked["init"], asked["family"], *loading)
         else:
             builder = _FROM_SCRATCH[asked["process"] or "continuous"]()
-        _check_fit(builder, asked, sections, where, "--resume" if saved else "--init")
+        _check_fit(builder, asked, where, "--resume" if saved else "--init")
+        recipe = _recipe(builder, preset, saved, sections, where)
 
-        from_a_model = asked["init"] is not None or isinstance(builder, AdapterBuilder)
-        base = builder.base_sections
-        if preset is not None or not from_a_model:
-            base = presets.preset_sections(preset or "small", builder.shape_class)
-        recipe = presets.merged(
-            where, builder.shape_class, base, builder.inherited(), saved, sections
-        )
-        _check_kept(recipe, saved, "--resume", {"training": {"freeze_embeddings", "seed"}})
-        _check_kept(recipe, builder.inherited(), "--init", {}, free="condition_at")
-
-        if not saved and "warmup" not in sections.get("training", {}):
-            recipe.training.warmup = min(recipe.training.warmup, recipe.training.steps // 4)
-        builder.limit_length(recipe.data)
         corpus = workspace.corpus(
             data, recipe.data, builder.tokenizer, Reading(**asked["reading"] or {})
         )
@@ -105,23 +94,39 @@ def train(
             _log.warning(
                 "%s is prepared already, so [data] in %s is not used", corpus.folder, where
             )
-        fixed_length = saved.get("max_length") or builder.inherited().get("data", {}).get(
-            "max_length"
-        )
-        max_length = fixed_length or max(recipe.data.max_length, corpus.longest)
+        inherited_length = builder.inherited().get("data", {}).get("max_length")
+        max_length = saved.get("max_length") or inherited_length
+        max_length = max_length or max(recipe.data.max_length, corpus.longest)
         corpus.check_fits(max_length)
 
         torch.manual_seed(recipe.training.seed)
         model = builder.build(recipe, corpus, max_length, fresh=not saved)
         record = {
-            **builder.record(),
-            "preset": preset if isinstance(builder, AdapterBuilder) else preset or "small",
+            "preset": preset or "small",
             "corpus": corpus.fingerprint,
             "max_length": max_length,
-            **recipe.sections(),
         }
+        record |= builder.record() | recipe.sections()
         task = DenoiserTask(model, corpus, record, builder.untrained(recipe))
         return Trainer(task, recipe.training, workspace).run(limits.max_minutes)
+
+
+def _recipe(
+    builder: Builder,
+    preset: str | None,
+    saved: Mapping[str, Any],
+    sections: presets.Sections,
+    where: str,
+) -> presets.Recipe:
+    """The preset, the starting model, the checkpoint and the user's options. The later win."""
+    layers = (builder.preset(preset), builder.inherited(), saved, sections)
+    recipe = presets.merged(where, builder.shape_class, *layers)
+    _check_kept(recipe, saved, "--resume", {"training": {"freeze_embeddings", "seed"}})
+    _check_kept(recipe, builder.inherited(), "--init", {}, free="condition_at")
+    if not saved and "warmup" not in sections.get("training", {}):
+        recipe.training.warmup = min(recipe.training.warmup, recipe.training.steps // 4)
+    builder.limit_length(recipe.data)
+    return recipe
 
 
 def _builder_from(init: str, family: Spec | None, trust: bool, registry: Registry) -> Builder:
@@ -147,23 +152,15 @@ def _resumed_builder(
     return _OWN_KINDS[kind]()
 
 
-def _check_fit(
-    builder: Builder, asked: Mapping[str, Any], sections: presets.Sections, where: str, flag: str
-) -> None:
+def _check_fit(builder: Builder, asked: Mapping[str, Any], where: str, flag: str) -> None:
     """Refuse what the user asked for, if this kind of model would ignore it."""
     if asked["process"] not in (None, builder.process):
         raise GuidekitError(f"{flag} cannot change the process, which is {builder.process}")
     if asked["family"] is not None and not isinstance(builder, AdapterBuilder):
         raise GuidekitError("--family is for a Hugging Face network, given as --init")
-    if asked["preset"] is not None and isinstance(builder, AdapterBuilder):
-        raise GuidekitError(
-            "a preset sizes guidekit's own network; give an adapter's options by --config"
-        )
-    for name, value in sections.get("training", {}).items():
+    for name, value in asked["config"].get("training", {}).items():
         if name in builder.unused and value:
-            raise GuidekitError(
-                f"{where} [training]: {name} does nothing for the kind {builder.kind}"
-            )
+            raise GuidekitError(f"{where} [training]: {name} does nothing for this kind of model")
 
 
 def _check_kept(

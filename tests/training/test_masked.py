@@ -139,6 +139,19 @@ def test_a_resumed_run_ends_as_an_unbroken_one(networks, data, kind):
     assert guidekit.load_model("whole").digest == guidekit.load_model("broken").digest
 
 
+@pytest.mark.parametrize("kind", ["masked", "bert", "qwen"])
+def test_a_run_in_bf16_follows_one_in_fp32(networks, data, kind):
+    start = {"process": kind} if kind == "masked" else {"init": getattr(networks, kind)}
+    options = {"preset": "tiny", "steps": 3, "batch_tokens": 64, "device": "cpu", **start}
+    exact, rough = (
+        guidekit.train(
+            data, name, config={"training": {"precision": name}}, **options
+        ).validation_loss
+        for name in ("fp32", "bf16")
+    )
+    assert 0 < abs(rough - exact) < 0.05 * exact
+
+
 def test_a_classifier_steers_a_network_that_has_no_labels(cli, networks, data):
     cli("prepare", data, "-o", "corpus", "--model", networks.bert)
     cli("train-classifier", "corpus", "-o", "c", "--model", networks.bert, "--steps", 80)
@@ -164,7 +177,7 @@ def test_a_classifier_steers_a_network_that_has_no_labels(cli, networks, data):
             "[training]\nself_conditioning = 0.5",
             "self_conditioning does nothing",
         ),
-        (("--init", "bert", "--preset", "tiny"), "", "a preset sizes guidekit's own"),
+        (("--init", "bert"), "[training]\ndropout = 0.1", "dropout does nothing"),
         (("--init", "bert", "--process", "continuous"), "", "cannot change the process"),
         (("--init", "llama"), "", "ordinary causal"),
         (("--family", "bert"), "", "--family is for a Hugging Face network"),
