@@ -120,3 +120,10 @@ def test_no_training_step_reads_a_value_back_from_the_device(toy, tmp_path, monk
     guidekit.train(toy.corpus, tmp_path / "m", preset=preset, config=config, steps=4)
     assert "_fused_adamw_" in called
     assert not WAITING.intersection(called)
+
+
+def test_a_second_run_on_another_kind_of_device_says_why_it_cannot(toy, monkeypatch):
+    guidekit.train(toy.corpus, "first", preset="tiny", steps=1, device="cpu")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    with pytest.raises(guidekit.GuidekitError, match="bound accelerate to the cpu"):
+        guidekit.train(toy.corpus, "second", preset="tiny", steps=1, device="cuda")
