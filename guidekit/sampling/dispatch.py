@@ -1,8 +1,7 @@
 """Call one run's plugins in the user's order, and name the one that fails."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from types import CodeType
@@ -12,7 +11,13 @@ import pluggy
 
 from guidekit.plugin.base import Guidance, Plugin
 from guidekit.sampling import hooks
-from guidekit.support.errors import GuidekitError, brief, crash, listing, out_of_memory, reason
+from guidekit.support.errors import (
+    GuidekitError,
+    brief,
+    listing,
+    plugin_errors,
+    reason,
+)
 
 
 class _Manager(pluggy.PluginManager):
@@ -38,17 +43,6 @@ class Call:
         step = given.get("step")
         with plugin_errors(f"{self.name}, at step {step.index}" if step else self.name):
             return self.function(*(given[name] for name in self.arguments))
-
-
-@contextmanager
-def plugin_errors(location: str) -> Iterator[None]:
-    """Report whatever a plugin's code raises as one line that begins with `location`."""
-    try:
-        yield
-    except Exception as error:
-        if out_of_memory(error):
-            raise
-        raise GuidekitError(f"{location}: {crash(error)}") from error
 
 
 def as_observer(observer: Any) -> Plugin:

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from guidekit.diffusion.masked.drawing import Draw
 from guidekit.plugin.base import Order
-from guidekit.sampling.dispatch import plugin_errors
-from guidekit.support.errors import GuidekitError, NonFiniteError
+from guidekit.support.errors import GuidekitError, NonFiniteError, plugin_errors
 
 if TYPE_CHECKING:
     from guidekit.sampling.step import Step

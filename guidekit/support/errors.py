@@ -2,7 +2,8 @@
 
 import os
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 
@@ -55,3 +56,14 @@ def out_of_memory(error: BaseException) -> bool:
     """torch has a class for it on a GPU, and on a CPU only a message."""
     named = type(error).__name__ == "OutOfMemoryError" or "can't allocate memory" in str(error)
     return named or isinstance(error, MemoryError)
+
+
+@contextmanager
+def plugin_errors(location: str) -> Iterator[None]:
+    """Report whatever a plugin's code raises as one line that begins with `location`."""
+    try:
+        yield
+    except Exception as error:
+        if out_of_memory(error):
+            raise
+        raise GuidekitError(f"{location}: {crash(error)}") from error

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from guidekit.models.masked import MaskedNetwork
 from guidekit.plugin.family import Family
-from guidekit.support.errors import GuidekitError, crash, out_of_memory
+from guidekit.support.errors import plugin_errors
 
 
 class HubNetwork(MaskedNetwork):
@@ -69,18 +69,9 @@ class HubNetwork(MaskedNetwork):
                 hooks.enter_context(layer.register_forward_hook(add_label))
             for number in skip_layers:
                 hooks.enter_context(self.blocks[number].register_forward_hook(_pass_through))
-            logits = self._logits(tokens, attention)
+            with plugin_errors(f"the network does not run as a {self.family.name} model"):
+                logits = self.family.logits(self.base, tokens, attention)
         return logits[0] if narrowed else logits[rows, places]
-
-    def _logits(self, tokens: Tensor, attention: Tensor) -> Tensor:
-        try:
-            return self.family.logits(self.base, tokens, attention)
-        except Exception as error:  # a repository's code can raise anything
-            if out_of_memory(error):
-                raise
-            raise GuidekitError(
-                f"the network does not run as a {self.family.name} model: {crash(error)}"
-            ) from error
 
 
 def _pass_through(_: nn.Module, inputs: tuple[Tensor, ...], output: Any) -> Any:

@@ -15,8 +15,7 @@ from guidekit.models.repository import open_repository
 from guidekit.models.weights import CONFIG
 from guidekit.plugin.conformance.names import BOTH_SIDES, CLAIMS, INDEPENDENT, Checks
 from guidekit.plugin.family import Family
-from guidekit.sampling.dispatch import plugin_errors
-from guidekit.support.errors import GuidekitError, NonFiniteError
+from guidekit.support.errors import GuidekitError, NonFiniteError, plugin_errors
 
 _CAUSAL_CONFIGS: list[dict[str, object]] = [
     {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]},
