@@ -14,6 +14,9 @@ from guidekit.support.terminal import printable
 @click.option("--vocabulary", type=int, metavar="N", help="Most tokens in a new tokenizer.")
 @click.option("--max-length", type=int, metavar="TOKENS", help="Longer texts are dropped.")
 @click.option("--validation", type=float, metavar="SHARE", help="Share of the stories held out.")
+@click.option(
+    "--context", type=float, metavar="SHARE", help="Share of sentences also shown after another."
+)
 @flags.reader
 def command(**options: Any) -> None:
     """Tokenise labelled files, ready to train anywhere."""

@@ -4,8 +4,8 @@ import hashlib
 import json
 import logging
 import tempfile
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,7 @@ from guidekit.support.terminal import progress
 MOST_TOKENS = 1024
 Encode = Callable[[list[str]], list[list[int]]]
 _CHUNK_ROWS = 1000
+_AFTER_CONTEXT = "after context"  # a unit of its own, which the statistics of lengths leave out
 _log = logging.getLogger(__name__)
 
 
@@ -35,6 +36,9 @@ class CorpusOptions(Options):
     vocabulary: int = option(4096, "most tokens in the vocabulary", low=256, high=65_536)
     max_length: int = option(96, "texts of more tokens are dropped", low=1, high=MOST_TOKENS)
     validation: float = option(0.02, "share of the stories held out", low=0, high=0.5)
+    context: float = option(
+        0.0, "share of sentences that come once more, after the one before them", low=0, high=1
+    )
 
 
 def prepare(
@@ -46,8 +50,9 @@ def prepare(
 ) -> Path:
     """Write a tokenizer and memory-mapped tensors to a new folder.
 
-    The options are `vocabulary`, `max_length`, `validation`, and the reader's. With `model`, the
-    tokenizer and the length limit are that model's, as its fine-tunes and classifiers need.
+    The options are `vocabulary`, `max_length`, `validation`, `context`, and the reader's. With
+    `model`, the tokenizer and the length limit are that model's, as its fine-tunes and
+    classifiers need.
     """
     reading = Reading.take(options, "prepare")
     tokenizer = None
@@ -84,7 +89,7 @@ def build_corpus(
         folder = Path(scratch)
         if isinstance(tokenizer, Tokenizer):
             files.write_text(folder / "tokenizer.json", tokenizer.to_str())
-        fingerprint = write_splits(folder, _encoded(rows, survey, tokenizer, options.max_length))
+        fingerprint = write_splits(folder, _encoded(rows, survey, tokenizer, options))
         sources = digests(inputs, reading)
         header = {"labels": survey.labels, "fingerprint": fingerprint, "sources": sources}
         formats.write_header(folder / HEADER, "corpus", header)
@@ -145,18 +150,38 @@ def _survey(rows: Rows, validation: float) -> _Survey:
 
 def _story_draw(row: Row) -> float:
     """A uniform number in [0, 1) that all the rows of a story share."""
-    digest = hashlib.blake2b(row.story.encode(errors="replace"), digest_size=6).digest()
+    return _draw(row.story)
+
+
+def _draw(text: str) -> float:
+    digest = hashlib.blake2b(text.encode(errors="replace"), digest_size=6).digest()
     return int.from_bytes(digest) / 2**48
 
 
+def _with_contexts(rows: Iterable[Row], share: float) -> Iterator[Row]:
+    """The rows, and a share of the sentences once more, after the sentence before them.
+
+    Such a row has the labels of its last sentence, as a text that is sampled after a context has.
+    """
+    earlier = None
+    for row in rows:
+        yield row
+        if earlier and earlier.story == row.story and earlier.unit == row.unit == "sentence":
+            joined = f"{earlier.text} {row.text}"
+            if _draw(joined) < share:
+                yield replace(row, text=joined, unit=_AFTER_CONTEXT)
+        earlier = row
+
+
 def _encoded(
-    rows: Rows, survey: _Survey, tokenizer: Tokenizer | Encode, max_length: int
+    rows: Rows, survey: _Survey, tokenizer: Tokenizer | Encode, options: CorpusOptions
 ) -> Iterator[tuple[str, list[int], list[float], int]]:
     """The split, tokens, label vector and unit of each row that is short enough."""
     places = {label_key(name): place for place, name in enumerate(survey.labels)}
     kept, dropped = LabelCounts(survey.labels), LabelCounts()
     too_long = training = 0
-    for row, tokens in _tokenised(rows, survey.rows, tokenizer):
+    max_length = options.max_length
+    for row, tokens in _tokenised(_with_contexts(rows, options.context), survey.rows, tokenizer):
         if len(tokens) > max_length:
             too_long += 1
             dropped.add(row.labels)
@@ -167,7 +192,7 @@ def _encoded(
             vector[places[label_key(name)]] += probability
         split = "validation" if survey.holds_out(row) else "train"
         training += split == "train"
-        yield split, tokens, vector, UNITS.index(row.unit)
+        yield split, tokens, vector, (*UNITS, _AFTER_CONTEXT).index(row.unit)
 
     if lost := [name for name in survey.labels if dropped[name] and not kept[name]]:
         raise GuidekitError(
@@ -182,7 +207,7 @@ def _encoded(
 
 
 def _tokenised(
-    rows: Rows, total: int, tokenizer: Tokenizer | Encode
+    rows: Iterable[Row], total: int, tokenizer: Tokenizer | Encode
 ) -> Iterator[tuple[Row, list[int]]]:
     remaining = iter(rows)
     with progress("Tokenising", total) as advance:
@@ -193,4 +218,4 @@ def _tokenised(
             else:
                 encoded = tokenizer(texts)
             yield from zip(chunk, encoded, strict=True)
-            advance(len(chunk))
+            advance(sum(row.unit != _AFTER_CONTEXT for row in chunk))

@@ -10,6 +10,7 @@ from guidekit.data.batching import Batches
 from guidekit.data.corpus import load_corpus
 from guidekit.models.folder import read_tokenizer
 from guidekit.models.judge import Judge
+from guidekit.models.statistics import summarise
 
 
 @pytest.fixture
@@ -85,3 +86,18 @@ def test_processes_share_out_one_epoch_of_unpadded_batches(toy):
     seen = [next(streams[number % 2]) for number in range(len(epoch))]
     assert sorted(np.concatenate(seen)) == list(range(len(split)))
     assert all(len(set(split.lengths[rows])) == 1 for rows in seen)
+
+
+def test_a_sentence_comes_again_after_its_context_with_its_own_label(tmp_path):
+    rows = [("Al won.", "a", "joy"), ("He fell.", "a", "woe"), ("Bo ran.", "b", "joy")]
+    lines = [json.dumps({"text": text, "story": story, "label": x}) for text, story, x in rows]
+    (tmp_path / "rows.jsonl").write_text("\n".join(lines))
+    folder = guidekit.prepare(tmp_path / "rows.jsonl", tmp_path / "out", context=1, validation=0)
+
+    train, tokenizer = load_corpus(folder).train, read_tokenizer(folder)
+    pieces = np.split(train.tokens, train.starts[1:])
+    texts = [tokenizer.decode(piece.tolist()).strip() for piece in pieces]
+    assert texts == ["Al won.", "He fell.", "Al won. He fell.", "Bo ran."]
+    assert train.labels[2].tolist() == [0, 1]
+    statistics = summarise(train.lengths, train.labels, train.units, ["joy", "woe"])
+    assert {unit: sum(about.lengths) for unit, about in statistics.items()} == {"sentence": 3}
