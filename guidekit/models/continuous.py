@@ -24,6 +24,7 @@ from guidekit.models.weights import load_network
 from guidekit.support.devices import autocast
 from guidekit.support.errors import GuidekitError
 from guidekit.support.formats import parsing
+from guidekit.support.memory import keep_freed_memory
 
 # A low temperature makes up fewer words, but lets a long text circle around a few.
 _TEMPERATURES = {"sentence": 0.66, "story": 0.78}
@@ -50,6 +51,7 @@ class ContinuousModel(Model):
         self.has_logits = network.has_logits
         self.layers = network.shape.layers
         self.x0_size = network.shape.embedding
+        keep_freed_memory()
 
     @classmethod
     def load(cls, name: str, folder: Path, header: dict[str, Any], device: torch.device) -> Model:

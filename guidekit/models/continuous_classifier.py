@@ -4,12 +4,12 @@ import torch
 from torch import Tensor, nn
 
 from guidekit.diffusion.continuous.noise import alpha_sigma
-from guidekit.diffusion.continuous.prediction import closeness
 from guidekit.diffusion.level import Level
 from guidekit.models.classifier import Classifier
 from guidekit.models.continuous import ContinuousModel
 from guidekit.models.denoiser import Shape
 from guidekit.models.transformer import Transformer
+from guidekit.support.memory import softmax_
 
 
 class ContinuousClassifier(Classifier):
@@ -40,11 +40,16 @@ class ContinuousClassifier(Classifier):
         return self.log_probabilities(clean.alpha * self.embeddings[tokens], clean)
 
     def _logits(self, x_t: Tensor, ratio: Tensor) -> Tensor:
-        alpha, sigma = alpha_sigma(ratio[:, None, None])
-        with torch.autocast(x_t.device.type, enabled=False):
-            likelihood = (
-                closeness(x_t / alpha.clamp(min=1e-6), self.embeddings) * (alpha / sigma) ** 2
-            )
-        guess = (likelihood + self.log_frequency).softmax(-1)
+        guess = softmax_(self._word_logits(x_t, ratio))
         table = self.words + self.guess_in(self.embeddings / self.embeddings.std())
         return self.head(self.body(guess @ table, ratio).mean(1))
+
+    def _word_logits(self, x_t: Tensor, ratio: Tensor) -> Tensor:
+        """ratio²·(x_t·e/alpha − ‖e‖²/2) + log frequency, for each embedding e, in one product."""
+        ratio = ratio[:, None, None].expand(*x_t.shape[:2], 1)
+        _, sigma = alpha_sigma(ratio)
+        state = torch.cat([ratio / sigma * x_t, ratio**2, torch.ones_like(ratio)], -1)
+        half_square = self.embeddings.square().sum(-1) / 2
+        table = torch.column_stack([self.embeddings, -half_square, self.log_frequency])
+        with torch.autocast(x_t.device.type, enabled=False):
+            return state @ table.T

@@ -10,6 +10,7 @@ from guidekit.diffusion.continuous.noise import NOISE_SCHEDULES, posterior_logit
 from guidekit.models.transformer import Transformer
 from guidekit.plugin.options import Options, option
 from guidekit.support.errors import GuidekitError
+from guidekit.support.memory import softmax_
 
 
 class Shape(Options):
@@ -82,11 +83,7 @@ class Denoiser(nn.Module):
         """
         x = self.state_in(x_t)
         if self.has_logits:
-            # The words that the state may be, by their frequencies alone, read through the output
-            # layer's table. Training does without the gradient of this guess, which is dear.
-            with torch.set_grad_enabled(torch.is_grad_enabled() and not self.training):
-                logits = posterior_logits(x_t, ratio, self.embeddings(), self.log_frequency)
-            x = x + self.shape.width**0.5 * (logits.softmax(-1) @ self.head.weight)
+            x = x.add(self._guess(x_t, ratio), alpha=self.shape.width**0.5)
         copies = len(condition) // len(x_t)
         x, ratio = x.repeat(copies, 1, 1), ratio.repeat(copies)
         if previous is not None:
@@ -97,6 +94,15 @@ class Denoiser(nn.Module):
             x = torch.where((known < 0)[..., None], x, self._clean(known.clamp(min=0)))
         label = self.label_out(functional.silu(self.label_in(condition)))
         return self.gain * self.body(x, ratio, label, self.shape.condition_at, skip_layers)
+
+    def _guess(self, x_t: Tensor, ratio: Tensor) -> Tensor:
+        """The words that the state may be, by their frequencies alone, in the output layer's table.
+
+        Training does without the gradient of their probabilities, which is dear.
+        """
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not self.training):
+            logits = posterior_logits(x_t, ratio, self.embeddings(), self.log_frequency)
+        return softmax_(logits) @ self.head.weight
 
     def _clean(self, tokens: Tensor) -> Tensor:
         if self.has_logits:
@@ -117,6 +123,6 @@ class Denoiser(nn.Module):
         """The expected clean embeddings, in fp32."""
         if not self.has_logits:
             return self.head(features).float()
-        probabilities = self.logits(features, x_t, ratio, temperature).softmax(-1)
+        probabilities = softmax_(self.logits(features, x_t, ratio, temperature))
         with torch.autocast(x_t.device.type, enabled=False):
             return probabilities @ self.embeddings()

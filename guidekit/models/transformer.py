@@ -4,6 +4,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from guidekit.models import lean
+from guidekit.support.memory import is_eager_on_cpu
+
 _MODULATION_RANK = 64
 _LEVEL_FEATURES = 16
 _NEGLIGIBLE = -25.0  # the log of an attention weight that fp32 cannot add to 1
@@ -29,29 +32,52 @@ class Block(nn.Module):
         nn.init.zeros_(self.down.weight)
 
     def forward(self, x: Tensor, modulation: Tensor, turn: Tensor) -> Tensor:
+        # A plugin that differentiates the network gets the plain formulas, which allow any order.
+        if is_eager_on_cpu(x) and (self.training or not torch.is_grad_enabled()):
+            mixed, heads, squared_relu = lean.mixed, lean.heads, lean.squared_relu
+        else:
+            mixed, heads, squared_relu = _mixed, _heads, _squared_relu
         shift_1, scale_1, shift_2, scale_2 = modulation[:, :, None].unbind(1)
-        h = _mixed(torch.addcmul(shift_1, norm(x), 1 + scale_1), self.neighbours[0])
-        q, k, v = self.qkv(h).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4).contiguous()
-        read = _attention(_rotated(q, turn), _rotated(k, turn), v)
-        x = x + self.dropout(self.out(read.transpose(1, 2).flatten(2)))
-        h = _mixed(torch.addcmul(shift_2, norm(x), 1 + scale_2), self.neighbours[1])
-        return x + self.dropout(self.down(self.up(h).relu_().square()))
+        neighbours_1, neighbours_2 = self.neighbours.unbind()
+
+        h = mixed(norm(x), shift_1, 1 + scale_1, neighbours_1)
+        q, k, v = heads(self.qkv(h).unflatten(-1, (3, self.heads, -1)), turn)
+        x = x + self.dropout(self.out(_attention(q, k, v).transpose(1, 2).flatten(2)))
+
+        h = mixed(norm(x), shift_2, 1 + scale_2, neighbours_2)
+        return x + self.dropout(self.down(squared_relu(self.up(h))))
 
 
 def _attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """For texts this short, plain products beat the CPU's fused kernel."""
     if q.device.type != "cpu":
         return functional.scaled_dot_product_attention(q, k, v)
-    scores = (q @ k.mT).mul_(q.shape[-1] ** -0.5)
-    scores -= scores.detach().amax(-1, keepdim=True)
+    # Keys run down the columns, since short rows are slow to reduce.
+    keys, queries, scale = k.flatten(0, 1), q.flatten(0, 1), q.shape[-1] ** -0.5
+    scores = torch.baddbmm(q.new_empty(()), keys, queries.mT, beta=0, alpha=scale)
     # A trained head's least weights are subnormal numbers, which slow a CPU's products many times.
-    return torch.threshold_(scores, _NEGLIGIBLE, -torch.inf).softmax(-1) @ v
+    # Dropping them changes no gradient, so autograd need not see it.
+    unseen = scores.detach()
+    unseen -= unseen.amax(-2, keepdim=True)
+    torch.threshold_(unseen, _NEGLIGIBLE, -torch.inf)
+    return (scores.softmax(-2).mT @ v.flatten(0, 1)).view_as(v)
 
 
-def _mixed(h: Tensor, weights: Tensor) -> Tensor:
-    """Add the tokens on both sides, which attention takes long to learn to fetch."""
+def _mixed(x: Tensor, shift: Tensor, scale: Tensor, weights: Tensor) -> Tensor:
+    """Modulate, and add the tokens on both sides, which attention takes long to learn to fetch."""
+    h = torch.addcmul(shift, x, scale)
     padded = functional.pad(h, (0, 0, 1, 1))
     return h.addcmul(padded[:, :-2], weights[0]).addcmul_(padded[:, 2:], weights[1])
+
+
+def _heads(qkv: Tensor, turn: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """From (rows, length, 3, heads, size) to q, k and v, each (rows, heads, length, size)."""
+    q, k, v = qkv.permute(2, 0, 3, 1, 4).contiguous()
+    return _rotated(q, turn), _rotated(k, turn), v
+
+
+def _squared_relu(x: Tensor) -> Tensor:
+    return x.relu_().square()
 
 
 def _rotated(x: Tensor, turn: Tensor) -> Tensor:
@@ -90,7 +116,8 @@ class Transformer(nn.Module):
         frequencies = 0.5 * torch.arange(1, _LEVEL_FEATURES + 1, device=x.device)
         angles = ratio.log1p()[:, None] * frequencies
         level = self.level(torch.cat([angles.cos(), angles.sin()], -1))
-        x = x + level[:, None] + self.from_start[:length] + self.to_end[:length].flip(0)
+        places = self.from_start[:length] + self.to_end[:length].flip(0)
+        x = x + level[:, None] + places
         if label is not None and label_at == "token":
             x = torch.cat([label[:, None].to(x.dtype), x], 1)
         if label is not None and label_at == "norm":

@@ -23,6 +23,7 @@ from guidekit.models.transformer import blocks_of, compile_blocks
 from guidekit.support import files, formats
 from guidekit.support.devices import autocast, should_compile, uses_bf16
 from guidekit.support.errors import GuidekitError, NonFiniteError
+from guidekit.support.memory import keep_freed_memory
 from guidekit.support.terminal import progress
 from guidekit.training.config import TrainConfig
 from guidekit.training.int8 import use_int8
@@ -52,6 +53,7 @@ class Trainer:
         self.task, self.config, self.folder = task, config, workspace.folder
         self.accelerator = workspace.accelerator
         self.device = self.accelerator.device
+        keep_freed_memory()
         int8 = config.precision == "int8"
         self.bf16 = not int8 and uses_bf16(self.device, config.precision, training=True)
         for block in blocks_of(task):

@@ -1,16 +1,18 @@
 """Training objectives of the continuous process. Each gives a loss for each token."""
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 from torch.nn.functional import cross_entropy, embedding
 
 from guidekit.diffusion.continuous.noise import alpha_sigma, noised
 from guidekit.diffusion.continuous.prediction import closeness
 from guidekit.diffusion.process import dropped_labels
 from guidekit.diffusion.randomness import Randomness
+from guidekit.support.memory import is_eager_on_cpu, softmax_
 
 if TYPE_CHECKING:
     from guidekit.models.denoiser import Denoiser
@@ -49,9 +51,29 @@ def denoising_loss(
 
 
 def token_loss(logits: Tensor, tokens: Tensor) -> Tensor:
-    """Cross-entropy of the clean tokens (Dieleman et al., 2211.15089)."""
+    """Cross-entropy of the clean tokens (Dieleman et al., 2211.15089). It may overwrite logits."""
+    if is_eager_on_cpu(logits):
+        return _CrossEntropyInPlace.apply(logits.float(), tokens[..., None])[..., 0]
     flat = cross_entropy(logits.flatten(0, 1).float(), tokens.flatten(), reduction="none")
     return flat.view_as(tokens)
+
+
+class _CrossEntropyInPlace(torch.autograd.Function):
+    """One vocabulary-sized tensor holds the logits, then the probabilities, then the gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, tokens: Tensor) -> Tensor:
+        # A token's own probability may round to 0, so it is measured from the likeliest token's.
+        behind_best = logits.amax(-1, keepdim=True) - logits.gather(-1, tokens)
+        probabilities = softmax_(logits.detach())
+        ctx.save_for_backward(probabilities, tokens)
+        return behind_best - probabilities.amax(-1, keepdim=True).log()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        probabilities, tokens = ctx.saved_tensors
+        return probabilities.mul_(gradient).scatter_add_(-1, tokens, -gradient), None
 
 
 def end_to_end_loss(

@@ -1,0 +1,32 @@
+"""Spare a CPU the cost of fresh memory, which the system must map and clear page by page."""
+
+import ctypes
+import platform
+
+import torch
+from torch import Tensor
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+
+
+def keep_freed_memory() -> None:
+    """For the rest of the process, reuse freed blocks of up to 32 MB, and keep up to 1 GB of them.
+
+    glibc would hand a step's tensors back to the system, and fault them in again at the next.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 2**25)
+        mallopt(_M_TRIM_THRESHOLD, 2**30)
+
+
+def is_eager_on_cpu(x: Tensor) -> bool:
+    """Whether work on x pays for each pass over memory. A compiler does best on plain formulas."""
+    return x.is_cpu and not torch.compiler.is_compiling()
+
+
+def softmax_(logits: Tensor) -> Tensor:
+    """The softmax of the last dimension. It may overwrite the logits."""
+    if is_eager_on_cpu(logits) and not logits.requires_grad:
+        return torch.softmax(logits, -1, out=logits)
+    return logits.softmax(-1)
