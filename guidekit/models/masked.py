@@ -1,21 +1,24 @@
-"""What all models of the masked process share: framing, padding, and logits at chosen places."""
+"""What all models of the masked process share: logits at chosen places, each made once."""
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from functools import cached_property, lru_cache
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 
-from guidekit.diffusion.masked import MASK
 from guidekit.diffusion.masked.prediction import TokenPrediction
 from guidekit.diffusion.masked.process import Masked
 from guidekit.diffusion.prediction import Prediction
+from guidekit.models import grouping
 from guidekit.models.codec import Codec
+from guidekit.models.framing import Framer
 from guidekit.models.model import Context, Model, Query
 from guidekit.models.statistics import UnitStatistics
-from guidekit.support.devices import autocast
+from guidekit.support.devices import autocast, is_host, send
 from guidekit.support.errors import GuidekitError
 
 _MOST_TOKENS = {"cpu": 1024, "cuda": 65_536}  # in one call of the network
@@ -31,7 +34,7 @@ class MaskedNetwork(nn.Module, ABC):
     def forward(
         self,
         tokens: Tensor,
-        attention: Tensor,
+        attention: Tensor | None,
         condition: Tensor,
         rows: Tensor,
         places: Tensor,
@@ -39,8 +42,41 @@ class MaskedNetwork(nn.Module, ABC):
     ) -> Tensor:
         """(n, vocabulary) logits for the n positions `tokens[rows, places]`.
 
-        `attention` is shaped like `tokens`, and is False at padding. `condition` is (rows, labels).
+        `attention` is shaped like `tokens` and is False at padding, or is None if there is none.
+        `condition` is (rows, labels).
         """
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """A query's branches, end to end. `wanted` lists the rows that need logits."""
+
+    state: Tensor
+    conditions: Tensor
+    contexts: list[Context]
+    places: Tensor
+    wanted: list[int]
+
+    @classmethod
+    def of(cls, query: Query) -> Self:
+        branches, rows = query.conditions.shape[:2]
+        return cls(
+            query.state.repeat(branches, 1),
+            query.conditions.flatten(0, 1),
+            [context for branch in query.contexts for context in branch],
+            query.places.index.repeat(branches, 1),
+            [branch * rows + row for branch in range(branches) for row in query.places.rows],
+        )
+
+    def inputs(self) -> dict[int, Hashable]:
+        """For each wanted row, a value that it shares only with rows of the same input.
+
+        Rows all count as different where reading them would wait, or where each needs a gradient.
+        """
+        if not is_host(self.state.device) or self.conditions.requires_grad:
+            return {row: row for row in self.wanted}
+        states, labels = self.state.tolist(), self.conditions.tolist()
+        return {row: (*states[row], *labels[row], self.contexts[row]) for row in self.wanted}
 
 
 class MaskedModel(Model):
@@ -60,7 +96,7 @@ class MaskedModel(Model):
         super().__init__(name, network, codec, labels, statistics)
         self.process = Masked(banned.to(self.device))
         self.x0_size = len(banned)
-        self._frame = lru_cache(maxsize=4096)(codec.frame)  # each step frames the same contexts
+        self._framer = Framer(self.frame, network.mask_id)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -75,40 +111,42 @@ class MaskedModel(Model):
             )
 
     def predict(self, query: Query) -> list[Prediction]:
-        branches, (rows, places) = len(query.conditions), query.places.index.shape
-        logits = query.conditions.new_zeros(branches, rows, places, self.x0_size)
-        for group in self._groups(query):
-            branch_index, row_index = torch.tensor(group, device=logits.device).T
-            with autocast(logits.device, query.bf16):
-                found = self.logits(
-                    query.state[row_index],
-                    query.conditions[branch_index, row_index],
-                    torch.arange(len(group), device=logits.device).repeat_interleave(places),
-                    query.places.index[row_index].flatten(),
-                    [query.contexts[branch][row] for branch, row in group],
-                    query.skip_layers,
-                )
-            logits[branch_index, row_index] = found.unflatten(0, (len(group), places))
-        return [TokenPrediction(part) for part in logits]
-
-    def _groups(self, query: Query) -> list[list[tuple[int, int]]]:
-        """The (branch, row) pairs of each call. Without padding, a call has one length."""
-        sizes = {
-            (branch, row): self._frame(query.contexts[branch][row].text).size + query.state.shape[1]
-            for branch in range(len(query.conditions))
-            for row in query.places.rows
-        }
+        rows = _Rows.of(query)
+        copies = grouping.copies(rows.inputs())
+        length = query.state.shape[1]
+        widths = {row: self.frame(rows.contexts[row].text).size + length for row in copies}
         most_tokens = _MOST_TOKENS[query.state.device.type]
-        groups: list[list[tuple[int, int]]] = []
-        for pair in sorted(sizes, key=sizes.__getitem__, reverse=True):
-            group = groups[-1] if groups else [pair]
-            widest = sizes[group[0]]
-            fits = (len(group) + 1) * widest <= most_tokens
-            if groups and fits and (self.network.pads or sizes[pair] == widest):
-                group.append(pair)
-            else:
-                groups.append([pair])
-        return groups
+        with autocast(query.state.device, query.bf16):
+            parts = [
+                self._call(rows, {row: copies[row] for row in call}, query.skip_layers)
+                for call in grouping.calls(widths, most_tokens, self.network.pads)
+            ]
+
+        if len(parts) == 1 and len(rows.wanted) == len(rows.state):
+            ((_, logits),) = parts
+        else:
+            logits = rows.conditions.new_zeros(*rows.places.shape, self.x0_size)
+            for served, found in parts:
+                logits[served] = found
+        return [TokenPrediction(branch) for branch in logits.chunk(len(query.conditions))]
+
+    def _call(
+        self, rows: _Rows, copies: dict[int, list[int]], skip_layers: tuple[int, ...]
+    ) -> tuple[Tensor, Tensor]:
+        """Run the keys of `copies`. Give the rows that they stand for, in order, and the logits."""
+        device, places = rows.state.device, rows.places.shape[1]
+        inputs = send(list(copies), device)
+        pairs = [(row, source) for source, alike in enumerate(copies.values()) for row in alike]
+        served, sources = send(sorted(pairs), device).T
+        logits = self.logits(
+            rows.state[inputs],
+            rows.conditions[inputs],
+            sources.repeat_interleave(places),
+            rows.places[served].flatten(),
+            [rows.contexts[row] for row in copies],
+            skip_layers,
+        )
+        return served, logits.unflatten(0, (len(served), places))
 
     def logits(
         self,
@@ -120,26 +158,6 @@ class MaskedModel(Model):
         skip_layers: tuple[int, ...] = (),
     ) -> Tensor:
         """(n, vocabulary) fp32 logits at `state[rows, places]`, for training and for sampling."""
-        tokens, attention, starts = self._framed(state, contexts or [Context()] * len(state))
+        tokens, attention, starts = self._framer(state, contexts or [Context()] * len(state))
         places = places + starts[rows]
         return self.network(tokens, attention, condition, rows, places, skip_layers).float()
-
-    def _framed(self, state: Tensor, contexts: Sequence[Context]) -> tuple[Tensor, Tensor, Tensor]:
-        """The network's input, its attention mask, and where each text starts.
-
-        Rows are padded on the right, so that padding moves no token's position.
-        """
-        length, lines, starts = state.shape[1], [], []
-        for context in contexts:
-            frame = self._frame(context.text)
-            shown = [MASK] * len(frame.context) if context.hidden else frame.context
-            head = [*frame.before, *shown, *frame.between]
-            lines.append(head + [MASK] * length + [*frame.after])
-            starts.append(len(head))
-        width, device = max(map(len, lines)), state.device
-        tokens = state.new_tensor([line + [MASK] * (width - len(line)) for line in lines])
-        sizes = state.new_tensor([len(line) for line in lines])
-        attention = torch.arange(width, device=device) < sizes[:, None]
-        first = state.new_tensor(starts)
-        tokens = tokens.scatter(1, first[:, None] + torch.arange(length, device=device), state)
-        return tokens.where(tokens != MASK, self.network.mask_id), attention, first

@@ -43,7 +43,7 @@ class MaskedDenoiser(MaskedNetwork):
     def forward(
         self,
         tokens: Tensor,
-        attention: Tensor,
+        attention: Tensor | None,
         condition: Tensor,
         rows: Tensor,
         places: Tensor,
@@ -101,6 +101,9 @@ class OwnMaskedModel(MaskedModel):
     @property
     def embeddings(self) -> Tensor:
         return self.network.table.detach()[: self.x0_size]
+
+    def heavy_parts(self) -> list[nn.Module]:
+        return [*super().heavy_parts(), self.network.head]
 
     def compile(self) -> None:
         compile_blocks(self.network)

@@ -1,9 +1,9 @@
 """The interface behind which the sampler and plugins see a trained model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from guidekit.diffusion.level import Level
 from guidekit.diffusion.prediction import Prediction
 from guidekit.diffusion.process import Places, Process
-from guidekit.models.codec import Codec
+from guidekit.models.codec import Codec, Frame
 from guidekit.models.statistics import UnitStatistics, clear_targets
+from guidekit.models.transformer import blocks_of
 from guidekit.models.weights import digest_of
 from guidekit.support.errors import GuidekitError
 from guidekit.support.labels import parse_target
@@ -63,6 +64,7 @@ class Model(ABC):
     has_logits = True
     self_conditioned = False
     default_length = 16  # for a model with no statistics
+    int8 = False  # whether it was loaded so
     family: str | None = None  # of a Hugging Face network with no adapter
 
     def __init__(
@@ -109,10 +111,19 @@ class Model(ABC):
     def compile(self) -> None:
         """Compile the network's blocks."""
 
+    def heavy_parts(self) -> list[nn.Module]:
+        """The modules whose linear layers do most of the work, and so are worth int8."""
+        return [*blocks_of(self.network)]
+
     @cached_property
     def digest(self) -> str:
         """Tells these weights from any others."""
         return digest_of(self.network)
+
+    @cached_property
+    def frame(self) -> Callable[[str], Frame]:
+        """The codec's `frame` with a memory, since each step asks for the same contexts."""
+        return lru_cache(maxsize=4096)(self.codec.frame)
 
     @property
     def device(self) -> torch.device:
@@ -142,7 +153,7 @@ class Model(ABC):
 
     def check_room(self, context: str, length: int) -> None:
         """Raise unless a text of this length fits beside this context."""
-        needed = self.codec.frame(context).size - self.codec.frame("").size
+        needed = self.frame(context).size - self.frame("").size
         if needed + length > self.max_length:
             raise GuidekitError(
                 f"the context is too long: it takes {needed:,} tokens and the text {length:,}, "

@@ -12,6 +12,7 @@ from guidekit.diffusion.prediction import Prediction
 from guidekit.models.model import Context, Model, Query
 from guidekit.sampling.branch import Branch
 from guidekit.sampling.dispatch import Call
+from guidekit.sampling.reuse import Reuse
 
 if TYPE_CHECKING:
     from guidekit.sampling.batch import Batch
@@ -56,6 +57,7 @@ class Predictor:
         self._batch, self._step = batch, batch.step
         self.made: dict[Asker, Prediction] = {}
         self._memories: dict[Asker, Tensor] = {}  # the last step's x0, for self-conditioning
+        self._reuse = Reuse()
 
     def combined(self) -> Prediction:
         """Predict every plugin's branches, and let the one that combines do so."""
@@ -63,6 +65,8 @@ class Predictor:
         if run.model.self_conditioned:
             self._memories = {asker: prediction.x0 for asker, prediction in self.made.items()}
         self.made = {}
+        opens_nothing = self._step.level == self._step.next_level
+        self._reuse.begin(keeping=opens_nothing and run.predicts_everywhere)
 
         wanted, resting = self._ask_plugins()
         combiner = next((c for c in run.calls["combine"] if c.place not in resting), None)
@@ -172,8 +176,6 @@ class Predictor:
         shape = (len(first.state), len(first.model.labels))
         no_label = step.condition.new_zeros(())
         conditions = [no_label if r.condition is None else r.condition for r in requests]
-        texts = np.array(places.rows, int) // step.slots
-        self._batch.passes["denoiser"] += len(requests) * np.bincount(texts, minlength=step.texts)
         query = Query(
             state=first.state,
             level=step.level,
@@ -186,4 +188,8 @@ class Predictor:
             temperature=step.run.temperature,
             bf16=step.run.bf16,
         )
-        return first.model.predict(query)
+        askers = tuple(request.askers[0] for request in requests)
+        predictions, rows = self._reuse.predict(first.model, query, askers)
+        texts = np.array(rows, int) // step.slots
+        self._batch.passes["denoiser"] += len(requests) * np.bincount(texts, minlength=step.texts)
+        return predictions

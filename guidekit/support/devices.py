@@ -1,7 +1,7 @@
 """The choice of device and of arithmetic."""
 
 from contextlib import AbstractContextManager
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -24,6 +24,17 @@ def pick_device(name: str = "auto") -> torch.device:
     return device
 
 
+def is_host(device: torch.device) -> bool:
+    """Whether Python can read a tensor there without waiting for queued work."""
+    return device.type == "cpu"
+
+
+def send(integers: list[Any], device: torch.device) -> torch.Tensor:
+    """A list as a tensor on the device. `torch.tensor(..., device=)` would wait for a GPU."""
+    on_host = torch.tensor(integers, dtype=torch.long, pin_memory=device.type == "cuda")
+    return on_host.to(device, non_blocking=True)
+
+
 def has_fast_bf16(device: torch.device) -> bool:
     """Whether the hardware multiplies bf16 faster than fp32."""
     if device.type == "cuda":
@@ -35,6 +46,29 @@ def has_fast_bf16(device: torch.device) -> bool:
 
 def has_fast_int8(device: torch.device) -> bool:
     return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_vnni"))
+
+
+def prefers_onednn(device: torch.device) -> bool:
+    """Whether oneDNN multiplies fp32 faster than MKL, torch's default, which is tuned for Intel."""
+    return has_onednn(device) and "AMD" in torch.cpu.get_capabilities()["cpu_name"]
+
+
+def has_onednn(device: torch.device) -> bool:
+    on_x86 = device.type == "cpu" and torch.cpu.get_capabilities().get("architecture") == "x86_64"
+    return on_x86 and torch.backends.mkldnn.is_available()
+
+
+def sampling_precision(device: torch.device, precision: str) -> str:
+    """Resolve a precision of the sampler to fp32, bf16 or int8."""
+    if precision not in ("auto", "fp32", "bf16", "int8"):
+        raise GuidekitError(
+            f"precision must be one of auto, fp32, bf16, int8, not {brief(precision)}"
+        )
+    if precision != "int8":
+        return "bf16" if uses_bf16(device, precision) else "fp32"
+    if not has_onednn(device):
+        raise GuidekitError("precision int8 runs only on an x86 CPU; here, give auto or bf16")
+    return precision
 
 
 def uses_bf16(device: torch.device, precision: str, *, training: bool = False) -> bool:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 
 @dataclass(frozen=True)
@@ -35,10 +34,20 @@ def categorical(logits: Tensor, gumbel: Tensor) -> Tensor:
     vocabulary. One uniform number against the cumulative sum would be smaller still, but rounding,
     which differs between batch shapes, would then change many draws.
     """
-    size = gumbel.shape[-1]
-    padded = pad(logits, (0, size**2 - logits.shape[-1]), value=-math.inf)
-    groups = padded.unflatten(-1, (size, size))
-    group = (groups.logsumexp(-1) + gumbel[..., 0, :]).argmax(-1)
-    members = torch.take_along_dim(groups, group[..., None, None], -2)[..., 0, :]
+    size, vocabulary = gumbel.shape[-1], logits.shape[-1]
+    totals = _group_totals(logits, size)
+    group = (totals + gumbel[..., 0, : totals.shape[-1]]).argmax(-1, keepdim=True)
+
+    tokens = group * size + torch.arange(size, device=logits.device)
+    members = logits.gather(-1, tokens.clamp(max=vocabulary - 1))
+    members = members.masked_fill(tokens >= vocabulary, -math.inf)
     member = (members + gumbel[..., 1, :]).argmax(-1)
-    return group * size + member
+    return group[..., 0] * size + member
+
+
+def _group_totals(logits: Tensor, size: int) -> Tensor:
+    """The log of each group's weight. The last group has the tokens that are left."""
+    whole = (logits.shape[-1] - 1) // size
+    groups = logits[..., : whole * size].unflatten(-1, (whole, size))
+    last = logits[..., whole * size :]
+    return torch.cat([groups.logsumexp(-1), last.logsumexp(-1, keepdim=True)], -1)

@@ -1,5 +1,7 @@
 """A prediction of the clean tokens."""
 
+from copy import copy
+
 from torch import Tensor
 
 from guidekit.diffusion.prediction import Prediction
@@ -13,7 +15,8 @@ class TokenPrediction(Prediction):
     """x0 is (rows, places, vocabulary) log-probabilities, and serves as the logits too."""
 
     def __init__(self, logits: Tensor) -> None:
-        self.x0 = logits.log_softmax(-1).clamp(min=FLOOR)
+        x0 = logits.log_softmax(-1)
+        self.x0 = x0.clamp(min=FLOOR) if x0.requires_grad else x0.clamp_(min=FLOOR)
 
     @property
     def logits(self) -> Tensor:
@@ -35,4 +38,6 @@ class TokenPrediction(Prediction):
         return (p * a * b).sum(-1, keepdim=True)
 
     def take(self, rows: Tensor) -> Prediction:
-        return TokenPrediction(self.x0[rows])
+        taken = copy(self)  # the rows are normalised already
+        taken.x0 = self.x0[rows]
+        return taken

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from guidekit.sampling.step import Step
     from guidekit.training.config import TrainConfig
 
-_MOST_ELEMENTS = {"cpu": 2**22, "cuda": 2**28}  # in the x0 of one batch
+_MOST_ELEMENTS = {"cpu": 2**23, "cuda": 2**28}  # in the x0 of one batch
 
 
 @dataclass(frozen=True)
@@ -126,14 +126,14 @@ class Masked(Process):
         if not step.run.temperature:
             return logits.argmax(-1)
         gumbel = step.gumbel("token", 2, group_size(logits.shape[-1]))
-        return categorical(logits / step.run.temperature, gumbel)
+        return categorical(logits.div_(step.run.temperature), gumbel)
 
     def _without_banned(self, step: "Step", prediction: Prediction) -> Tensor:
         banned = self.banned
         if step.known is not None:
             allowed = step.run.allowed_tokens(step.known.gather(1, step.places))
             banned = banned if allowed is None else banned | ~allowed
-        return prediction.x0.masked_fill(banned, -math.inf)
+        return torch.where(banned, -math.inf, prediction.x0)
 
     def hold_state(self, step: "Step", state: Tensor, move: Unmasking) -> Tensor:
         """No edit changes a given token, or leaves a mask in the finished text."""

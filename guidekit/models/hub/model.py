@@ -66,8 +66,13 @@ class HubModel(MaskedModel):
     def save(self, folder: Path, card: str) -> None:
         raise GuidekitError(f"{self.name} has no weights of guidekit's to save")
 
+    def heavy_parts(self) -> list[nn.Module]:
+        head = self.origin.family.output_layer(self.network.base)
+        return [self.network.blocks] if head is None else [self.network.blocks, head]
+
     def compile(self) -> None:
-        for block in self.network.blocks:
+        """The last block is left as it is, since each call puts new hooks inside it."""
+        for block in self.network.blocks[:-1]:
             block.compile(dynamic=True)
 
 

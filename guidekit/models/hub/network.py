@@ -40,38 +40,66 @@ class HubNetwork(MaskedNetwork):
     def forward(
         self,
         tokens: Tensor,
-        attention: Tensor,
+        attention: Tensor | None,
         condition: Tensor,
         rows: Tensor,
         places: Tensor,
         skip_layers: tuple[int, ...] = (),
     ) -> Tensor:
         places = (places - self.family.shift).clamp(min=0)
-        narrowed = False
-
-        def narrow(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-            """The output layer is vocabulary-sized, so it gets only the wanted places."""
-            nonlocal narrowed
-            if inputs[0].shape[:-1] != tokens.shape:
-                return inputs
-            narrowed = True
-            return (inputs[0][rows, places][None], *inputs[1:])
+        wanted = _WantedPlaces(tokens.shape, rows, places)
 
         def add_label(_: nn.Module, inputs: Any, embeddings: Tensor) -> Tensor:
             assert self.label_input is not None
             return self.label_input(embeddings, condition)
 
         with ExitStack() as hooks:
+            for layer in getattr(self.family, "late_layers", lambda _: [])(self.base):
+                hooks.enter_context(layer.register_forward_pre_hook(wanted.narrow))
+                hooks.enter_context(layer.register_forward_hook(wanted.widen))
             if isinstance(head := self.family.output_layer(self.base), nn.Linear):
-                hooks.enter_context(head.register_forward_pre_hook(narrow))
+                hooks.enter_context(head.register_forward_pre_hook(wanted.narrow))
+            if attention is None and type(self.base).__module__.startswith("transformers.models."):
+                hooks.enter_context(self.base.register_forward_pre_hook(_no_mask, with_kwargs=True))
             if self.label_input is not None:
                 layer = self.family.input_layer(self.base)
                 hooks.enter_context(layer.register_forward_hook(add_label))
             for number in skip_layers:
                 hooks.enter_context(self.blocks[number].register_forward_hook(_pass_through))
+            if attention is None:
+                attention = torch.ones_like(tokens, dtype=torch.bool)
             with plugin_errors(f"the network does not run as a {self.family.name} model"):
                 logits = self.family.logits(self.base, tokens, attention)
-        return logits[0] if narrowed else logits[rows, places]
+        return logits[0] if head in wanted.narrowed else logits[rows, places]
+
+
+class _WantedPlaces:
+    """Hooks that run a layer only at the places that need logits."""
+
+    def __init__(self, shape: torch.Size, rows: Tensor, places: Tensor) -> None:
+        self._shape, self._index = shape, (rows, places)
+        self.narrowed: set[nn.Module] = set()
+
+    def narrow(self, layer: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        """Give the layer those places as one row, unless its input is laid out in another way."""
+        if inputs[0].shape[:-1] != self._shape:
+            return inputs
+        self.narrowed.add(layer)
+        return (inputs[0][self._index][None], *inputs[1:])
+
+    def widen(self, layer: nn.Module, _: Any, output: Tensor) -> Tensor:
+        """Put its output back at those places, among zeros."""
+        if layer not in self.narrowed:
+            return output
+        return output.new_zeros(*self._shape, output.shape[-1]).index_put_(self._index, output[0])
+
+
+def _no_mask(_: nn.Module, inputs: Any, keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Leave out a mask of no padding. `transformers` would wait for the device to find that out."""
+    mask = keywords.get("attention_mask")
+    if isinstance(mask, Tensor) and mask.ndim == 2:
+        return inputs, keywords | {"attention_mask": None}
+    return inputs, keywords
 
 
 def _pass_through(_: nn.Module, inputs: tuple[Tensor, ...], output: Any) -> Any:

@@ -5,7 +5,7 @@ from pathlib import PurePath
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from guidekit import Family, Source, option
 
@@ -45,7 +45,7 @@ class Decoder(Family):
         )
 
     def logits(self, network: Any, tokens: Tensor, attention: Tensor) -> Tensor:
-        if not type(network).__module__.startswith("transformers.models."):
+        if not _is_native(network):
             return self.own_logits(network, tokens, attention)
         # `transformers` takes a mask of four dimensions as it is, and adds no causal one.
         return network(input_ids=tokens, attention_mask=square(attention), use_cache=False).logits
@@ -53,6 +53,9 @@ class Decoder(Family):
     def own_logits(self, network: Any, tokens: Tensor, attention: Tensor) -> Tensor:
         """The call of the repository's class."""
         return super().logits(network, tokens, attention)
+
+    def late_layers(self, network: Any) -> list[nn.Module]:
+        return [network.model.layers[-1].mlp] if _is_native(network) else []
 
     def end_tokens(self, source: Source, tokenizer: Any, chat: bool) -> set[int]:
         vocabulary = tokenizer.get_vocab()
@@ -65,6 +68,10 @@ class Decoder(Family):
         if self.chat is None and "base" in words and not words & {"chat", "instruct", "sft"}:
             return False
         return super().chats(source, tokenizer)
+
+
+def _is_native(network: Any) -> bool:
+    return type(network).__module__.startswith("transformers.models.")
 
 
 def square(attention: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch import nn
 
 from guidekit import Family, Source
 
@@ -48,6 +49,19 @@ class Bert(Family):
         has_code = "AutoModelForMaskedLM" in source.config.get("auto_map", {})
         known = source.model_type in transformers.CONFIG_MAPPING
         return has_code and not (known and hasattr(transformers, source.architecture))
+
+    def late_layers(self, network: Any) -> list[nn.Module]:
+        kind = f"{type(network).__module__.partition('.')[0]}.{type(network).__name__}"
+        if kind == "transformers.ModernBertForMaskedLM":
+            return [network.model.layers[-1].mlp, network.head]
+        if kind == "transformers.BertForMaskedLM":
+            head = network.cls.predictions.transform
+        elif kind == "transformers.RobertaForMaskedLM":
+            head = network.lm_head.dense
+        else:
+            return []
+        last = network.base_model.encoder.layer[-1]
+        return [last.intermediate, last.output.dense, head]
 
     def positions(self, source: Source, network: Any) -> int:
         positions = getattr(network.config, "max_position_embeddings", 512)

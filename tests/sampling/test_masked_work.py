@@ -1,0 +1,112 @@
+"""A masked step does no work twice, and leaving work out changes no text."""
+
+import shutil
+
+import pytest
+import torch
+
+import guidekit
+from guidekit import MASK
+from guidekit.models import grouping, masked
+from guidekit.models.model import Context
+from guidekit.sampling.reuse import Reuse
+from stand_ins import SIZES
+
+
+@pytest.fixture(scope="module")
+def modernbert(networks, tmp_path_factory):
+    """Its sliding window is shorter than the texts."""
+    import transformers as hf
+
+    folder = shutil.copytree(networks.bert, tmp_path_factory.mktemp("modern") / "bert")
+    vocabulary = hf.AutoConfig.from_pretrained(folder).vocab_size
+    ids = dict.fromkeys((f"{x}_token_id" for x in ("pad", "bos", "eos", "cls", "sep")), 0)
+    torch.manual_seed(0)
+    config = hf.ModernBertConfig(vocab_size=vocabulary, local_attention=4, **SIZES, **ids)
+    hf.ModernBertForMaskedLM(config).save_pretrained(folder)
+    return folder
+
+
+def texts(**options):
+    return [sample.text for sample in guidekit.sample(**options)]
+
+
+def rows_by_call(monkeypatch, model):
+    """A list that gets the number of rows in each call of the network."""
+    counts, forward = [], model.network.forward
+    monkeypatch.setattr(
+        model.network, "forward", lambda x, *rest: counts.append(len(x)) or forward(x, *rest)
+    )
+    return counts
+
+
+@pytest.mark.parametrize("name", ["modernbert", "bert", "roberta", "qwen"])
+@pytest.mark.parametrize("other_context", ["The pan.", "The big oven is near the soup."])
+def test_layers_after_the_last_attention_run_only_at_the_wanted_places(
+    networks, modernbert, name, other_context
+):
+    model = guidekit.load_model(modernbert if name == "modernbert" else getattr(networks, name))
+    network, sizes = model.network, []
+    state = torch.tensor([[5, MASK, 7, 8, 9, MASK], [MASK, 6, 7, 8, MASK, 9]])
+    contexts = [Context("The pan."), Context(other_context)]
+    rows, places = torch.tensor([0, 0, 1]), torch.tensor([1, 5, 4])
+    tokens, attention, starts = model._framer(state, contexts)
+    attention = torch.ones_like(tokens).bool() if attention is None else attention
+    whole = network.family.logits(network.base, tokens, attention)[rows, places + starts[rows]]
+
+    late = network.family.late_layers(network.base)
+    for layer in late:
+        layer.register_forward_hook(lambda _, inputs, __: sizes.append(inputs[0].shape[:-1]))
+    found = model.logits(state, torch.zeros(2, 0), rows, places, contexts)
+    assert torch.allclose(found, whole, atol=1e-5)
+    assert late
+    assert sizes == [(1, 3)] * len(late)
+
+
+@pytest.mark.parametrize("order", ["random", "confidence"])
+def test_rows_with_one_input_share_a_call(networks, monkeypatch, order):
+    model = guidekit.load_model(networks.bert, device="cpu")
+    options = {"model": model, "contexts": ["The pan.", "The moon."] * 3, "length": 4}
+    counts = rows_by_call(monkeypatch, model)
+    shared = texts(order=order, **options)
+    assert counts[0] == 4
+
+    counts.clear()
+    monkeypatch.setattr(masked, "is_host", lambda device: False)
+    assert texts(order=order, **options) == shared
+    assert counts[0] == 12
+
+
+def test_rows_that_differ_only_in_their_label_do_not(exact_masked, monkeypatch):
+    counts = rows_by_call(monkeypatch, exact_masked)
+    texts(model=exact_masked, targets=["glad", "sad"] * 4)
+    assert counts[0] == 3  # glad, sad, and no label
+
+
+@pytest.mark.parametrize(
+    ("pads", "expected"), [(True, [[4], [1, 2], [0, 3]]), (False, [[4], [1], [2, 0], [3]])]
+)
+def test_calls_keep_to_their_size_and_pad_only_where_they_may(pads, expected):
+    found = grouping.calls({2: 5, 1: 6, 0: 5, 3: 4, 4: 20}, most_tokens=12, pads=pads)
+    assert found == expected
+
+
+def test_a_step_that_opens_nothing_leaves_its_predictions_to_the_next(exact_masked, monkeypatch):
+    counts = rows_by_call(monkeypatch, exact_masked)
+    sample = next(guidekit.sample(model=exact_masked, guidance="adaptive", steps=30, n=1))
+    assert len(counts) == sample.passes["denoiser"] == 2 * 3
+
+
+@pytest.mark.parametrize("others", [["remask:scale=0.1"], ["keywords:words=won"]])
+def test_reuse_changes_no_text_and_no_cost_depends_on_the_batch(exact_masked, monkeypatch, others):
+    guidance = ["apg:momentum=-0.5", *others]
+    options = {"model": exact_masked, "guidance": guidance, "steps": 12, "n": 8, "mask_last": 3}
+    reused = list(guidekit.sample(**options))
+    alone = guidekit.sample(batch_size=1, **options)
+    assert [(s.text, s.passes) for s in alone] == [(s.text, s.passes) for s in reused]
+
+    monkeypatch.setattr(Reuse, "begin", lambda self, keeping: None)
+    afresh = list(guidekit.sample(**options))
+    assert [s.text for s in afresh] == [s.text for s in reused]
+    for ours, theirs in zip(reused, afresh, strict=True):
+        assert ours.passes["denoiser"] < theirs.passes["denoiser"]
