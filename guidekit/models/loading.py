@@ -9,13 +9,14 @@ from guidekit.models.folder import TOKENIZER
 from guidekit.models.hub.adapter import AdapterModel, StoredAdapter, load_base
 from guidekit.models.hub.families import open_network, unsupported_by_name
 from guidekit.models.hub.model import HubModel
+from guidekit.models.linear import use_int8, use_onednn
 from guidekit.models.masked_denoiser import OwnMaskedModel
 from guidekit.models.model import Model
 from guidekit.models.repository import Repository, open_repository
 from guidekit.models.weights import CONFIG, WEIGHTS
 from guidekit.plugin.registry import as_registry
 from guidekit.support import files, formats
-from guidekit.support.devices import pick_device, uses_bf16
+from guidekit.support.devices import pick_device, prefers_onednn, sampling_precision
 from guidekit.support.errors import GuidekitError
 
 if TYPE_CHECKING:
@@ -35,9 +36,34 @@ def load_model(
 
     It may be guidekit's own, or a Hugging Face masked network. Such a network is held in bf16
     where `precision` means that, and its repository's code runs only with `trust_remote_code`.
+    A model that is loaded in int8 samples in int8 only.
     """
     place = pick_device(device)
-    dtype = torch.bfloat16 if uses_bf16(place, precision) else torch.float32
+    precision = sampling_precision(place, precision)
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    model = read_model(name, place, dtype, family, trust_remote_code, plugins)
+    speed_up(model, int8=precision == "int8")
+    return model
+
+
+def speed_up(model: Model, *, int8: bool) -> None:
+    """Give the network's linear layers the kernels that suit the device."""
+    if int8:
+        use_int8(model.heavy_parts())
+        model.int8 = True
+    elif prefers_onednn(model.device):
+        use_onednn(model.network)
+
+
+def read_model(
+    name: files.PathLike,
+    place: torch.device,
+    dtype: torch.dtype,
+    family: "Spec | None" = None,
+    trust_remote_code: bool = False,
+    plugins: "PluginFiles | Registry" = (),
+) -> Model:
+    """The model as it is stored, with torch's own layers."""
     repository = open_model_repository(str(name))
     config, kind = repository.config, repository.config.get("kind")
 
