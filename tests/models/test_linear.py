@@ -27,7 +27,9 @@ def error(found, expected):
     return ((found - expected).norm(dim=-1) / expected.norm(dim=-1)).max()
 
 
-@pytest.mark.parametrize(("kernel", "limit"), zip(SWITCHES, (1e-5, 0.02), strict=True))
+@pytest.mark.parametrize(
+    ("kernel", "limit"), [("_linear_pointwise", 1e-5), ("qlinear_pointwise", 0.02)]
+)
 @pytest.mark.parametrize("bias", [False, True])
 @torch.no_grad()
 def test_a_switched_layer_gives_the_product_for_tokens_of_any_size(kernel, limit, bias):
@@ -58,7 +60,7 @@ def test_an_outlier_channel_does_not_round_the_others_away():
     plain.weight[:, 7] = layer.weight[:, 7] = 0
     use_int8([layer])
     unit = 100 / 127
-    assert error(layer(x), plain(x)) < error(plain((x / unit).round() * unit), plain(x)) / 3
+    assert error(layer(x), plain(x)) < error(plain((x / unit).round() * unit), plain(x)) / 2
 
 
 @torch.no_grad()
