@@ -12,6 +12,7 @@ from guidekit.cli import flags
     "--method", "methods", metavar="METHOD", multiple=True, help='As in "cfg --schedule stepped".'
 )
 @click.option("--scales", metavar="1,2,3", help="Each method's own scale unless given.")
+@click.option("--seeds", metavar="0,1,2", help="Run the same targets under each of these seeds.")
 @click.option("-o", "--output", metavar="DIR", required=True, help="Written, or gone on with.")
 @click.option("--corpus", metavar="FILE", help="Real texts, to measure beside the rest.")
 @flags.judge

@@ -11,11 +11,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from torch import nn
 
-from guidekit.evaluation.measure import Judged, Measure
+from guidekit.evaluation.measure import Judged, Measure, pooled
+from guidekit.evaluation.provenance import environment, weights_digest
 from guidekit.evaluation.scoring import Scorer
-from guidekit.models.weights import digest_of
 from guidekit.plugin.base import Plugin
 from guidekit.support import files, formats
 from guidekit.support.errors import GuidekitError
@@ -24,14 +23,20 @@ from guidekit.support.labels import as_vector
 if TYPE_CHECKING:
     from guidekit.evaluation.jobs import Job
 
-UNCONDITIONAL, PLAIN, REAL = "unconditional", "plain conditioning", "real texts"
+UNCONDITIONAL = "unconditional"
+PLAIN = "plain conditioning"
+REAL = "real texts"
 SAMPLES, CACHE, INPUTS = "samples", "cache", "inputs"
 KEY_SIZE = 12
 
 
 @dataclass
 class Cell:
-    """`file` holds the samples. Real texts have none, and no cost. Masked models have no drift."""
+    """`file` holds the samples. Real texts have none, and no cost. Masked models have no drift.
+
+    A row of the comparison joins the cells in `by_seed`. `sources` are the texts that were
+    rewritten, if any were. `environment` is that which made the samples, if it was recorded.
+    """
 
     method: str
     scale: float | None
@@ -41,10 +46,42 @@ class Cell:
     cost: dict[str, float] = field(default_factory=dict)
     drift: dict[str, list[float]] = field(default_factory=dict)
     contexts: list[str] = field(default_factory=list)
+    sources: list[str] = field(default_factory=list)
+    environment: dict[str, str] | None = None
+    by_seed: dict[int, "Cell"] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
         return self.method if self.scale is None else f"{self.method} @ {self.scale:g}"
+
+
+def joined(by_seed: dict[int, Cell]) -> Cell:
+    """The texts of all seeds, one seed after another, with their measures pooled by target."""
+    cells = list(by_seed.values())
+    first = cells[0]
+    texts = [text for cell in cells for text in cell.judged.texts]
+    scores = np.concatenate([cell.judged.scores for cell in cells])
+    targets = None
+    if first.judged.has_targets:
+        targets = np.concatenate([cell.judged.targets for cell in cells])
+    return Cell(
+        first.method,
+        first.scale,
+        Judged(texts, targets, scores, first.judged.labels),
+        {name: pooled([cell.measures[name] for cell in cells]) for name in first.measures},
+        first.file,
+        cost=_means([cell.cost for cell in cells]),
+        drift=_means([cell.drift for cell in cells]),
+        contexts=[context for cell in cells for context in cell.contexts],
+        sources=[source for cell in cells for source in cell.sources],
+        by_seed=by_seed,
+    )
+
+
+def _means(records: list[dict[str, Any]]) -> dict[str, Any]:
+    """Each key's mean over the records. Where a record lacks it, it counts as 0."""
+    keys = dict.fromkeys(key for record in records for key in record)
+    return {key: np.mean([own.get(key, 0) for own in records], axis=0).tolist() for key in keys}
 
 
 def identity(*parts: object, plugins: Iterable[Plugin] = ()) -> str:
@@ -53,17 +90,14 @@ def identity(*parts: object, plugins: Iterable[Plugin] = ()) -> str:
     for plugin in plugins:
         with suppress(OSError, TypeError):
             found.append(Path(inspect.getfile(type(plugin))).read_bytes())
-        for value in vars(plugin).values():
-            found.append(
-                digest_of(value) if isinstance(value, nn.Module) else getattr(value, "digest", 0)
-            )
+        found += [weights_digest(value) or 0 for value in vars(plugin).values()]
     return hashlib.sha256(repr(found).encode()).hexdigest()[:KEY_SIZE]
 
 
 def sampled(
     folder: Path, name: str, job: "Job", advance: Callable[[int], None]
 ) -> tuple[str, list[dict[str, Any]], dict[str, Any]]:
-    """The file of a cell's samples, its rows, and their cost and drift."""
+    """The file of a cell's samples, its rows, and their cost, drift and environment."""
     slug = re.sub(r"[^a-z0-9.+]+", "-", name.lower())[:60].strip("-.")
     file, about = f"{SAMPLES}/{slug}-{job.key}.jsonl", folder / CACHE / f"{job.key}.json"
     if about.exists() and (folder / file).exists():
@@ -76,7 +110,8 @@ def sampled(
         seconds = time.perf_counter() - started - (job.drift.seconds if job.drift else 0)
         cost = {"seconds": seconds / len(records), **_mean_passes(records)}
         drift = job.drift.result() if job.drift else {}
-        formats.write_header(about, "cell", {"cost": cost, "drift": drift})
+        made_in = environment(job.samples.run.model.device)
+        formats.write_header(about, "cell", {"cost": cost, "drift": drift, "environment": made_in})
         files.write_lines(folder / file, map(files.json_line, records))
     rows = [record for _, record in files.read_json_lines(folder / file)]
     if len(rows) != job.samples.total or not all(isinstance(row.get("text"), str) for row in rows):
@@ -85,13 +120,8 @@ def sampled(
 
 
 def _mean_passes(records: list[dict[str, Any]]) -> dict[str, float]:
-    networks = sorted({network for record in records for network in record["passes"]})
-    return {
-        f"{network}_passes": float(
-            np.mean([record["passes"].get(network, 0) for record in records])
-        )
-        for network in networks
-    }
+    means = _means([record["passes"] for record in records])
+    return {f"{network}_passes": means[network] for network in sorted(means)}
 
 
 def targets_of(

@@ -6,10 +6,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from guidekit.evaluation import cells, drift
+from guidekit.evaluation import cells, drift, provenance
 from guidekit.evaluation.inputs import real_texts
 from guidekit.evaluation.jobs import Job, Jobs
 from guidekit.evaluation.measure import Measure
+from guidekit.evaluation.repeat import write_repeat
 from guidekit.evaluation.results import summarise
 from guidekit.evaluation.scoring import Scorer
 from guidekit.evaluation.spec import read_spec
@@ -50,11 +51,16 @@ def compare(
     notes = _notes(jobs.all, scorer)
 
     lock = files.locked(folder / cells.CACHE / "lock", folder)
-    with lock, progress("Comparing", n * len(jobs.all)) as advance:
+    with lock, progress("Comparing", n * len(jobs.all) * len(wanted.seeds)) as advance:
         jobs.store_inputs(folder)
         made: list[cells.Cell] = []
         for job in jobs.all:
-            made.append(_cell(job, folder, scorer, advance, made[0] if made else None))
+            first = made[0].by_seed[shared.seed] if made else None
+            by_seed = {
+                seed: _cell(jobs.with_seed(job, seed), folder, scorer, advance, first)
+                for seed in wanted.seeds
+            }
+            made.append(cells.joined(by_seed))
         if real:
             judged, measures = cells.scored(folder, real, None, scorer)
             made.append(cells.Cell(cells.REAL, None, judged, measures))
@@ -62,6 +68,7 @@ def compare(
         settings = {
             **shared.values(),
             "n": n,
+            "seeds": wanted.seeds,
             "unit": run.unit,
             "weights": run.model.digest,
             "metrics": [str(metric) for metric in scorer.metrics],
@@ -69,6 +76,8 @@ def compare(
         }
         names = dict.fromkeys(name for cell in made for name in cell.measures)
         results = summarise(made, settings, scorer.about(names, **drift.ABOUT))
+        results["provenance"] = provenance.describe(wanted, jobs, scorer, registry)
+        results["repeat"] = write_repeat(folder, wanted, n, scorer.metrics)
         return results | {"report": str(write_report(folder, results, made))}
 
 
@@ -113,7 +122,15 @@ def _cell(
     by_step = about["drift"]
     if by_step:
         measures |= {f"drift_{x}": Measure(by_step.pop(f"{x}_by_text")) for x in ("x0", "state")}
-    contexts = [row.get("context", "") for row in rows]
     return cells.Cell(
-        job.method.name, job.scale, judged, measures, file, about["cost"], by_step, contexts
+        job.method.name,
+        job.scale,
+        judged,
+        measures,
+        file,
+        cost=about["cost"],
+        drift=by_step,
+        contexts=[row.get("context", "") for row in rows],
+        sources=[row["source"] for row in rows if "source" in row],
+        environment=about.get("environment"),
     )

@@ -27,22 +27,27 @@ _ALTERNATIVES = [{"context", "contexts"}, {"prompt", "template"}, {"model", "fam
 
 @dataclass(frozen=True)
 class Job:
-    """A method at a scale. `key` changes with all that its texts depend on."""
+    """A method at a scale and a seed. `key` changes with all that its texts depend on."""
 
     method: Method
     scale: float | None
     key: str
     samples: Samples
     drift: Drift | None
+    arguments: dict[str, Any]
 
 
 class Jobs:
-    """`targets` is None if the model has no labels, and `contexts` if no file gives any."""
+    """`all` holds the jobs of the first seed.
+
+    `targets` is None if the model has no labels, and `contexts` if no file gives any.
+    """
 
     def __init__(self, wanted: Spec, registry: Registry) -> None:
         shared = self._shared = wanted.shared
         self._registry = registry
         self._model_named = cache(self._load)
+        self._input_files: dict[str, str] = {}
         for method in wanted.methods:  # a mistyped name is found before a model is downloaded
             for spec in method.arguments.get("guidance", ()):
                 registry.find_spec(spec, Guidance)
@@ -67,10 +72,23 @@ class Jobs:
                 continue
             path = folder / cells.INPUTS / f"{field}s-{cells.identity(values)}.jsonl"
             files.write_lines(path, (files.json_line({field: value}) for value in values))
-            for job in self.all:
-                arguments = job.samples.settings["arguments"]
-                if isinstance(arguments.get(f"{field}s"), dict):  # too long to be recorded
-                    arguments[f"{field}s"] = str(path)
+            self._input_files[f"{field}s"] = str(path)
+        for job in self.all:
+            self._name_inputs(job)
+
+    def with_seed(self, job: Job, seed: int) -> Job:
+        """Made only when its turn comes, since a job holds the networks that its plugins load."""
+        if seed == self._shared.seed:
+            return job
+        again = self._job(job.method, job.arguments | {"seed": seed})
+        self._name_inputs(again)
+        return again
+
+    def _name_inputs(self, job: Job) -> None:
+        recorded = job.samples.settings["arguments"]
+        for name, path in self._input_files.items():
+            if isinstance(recorded.get(name), dict):  # too long to be recorded
+                recorded[name] = path
 
     def _jobs(self, method: Method) -> list[Job]:
         arguments = {"guidance": ["cfg"], **self._shared.sample_arguments()}
@@ -93,7 +111,7 @@ class Jobs:
         run = samples.run
         scale = None if method in _BASELINES else getattr(run.plugins[0], "scale", None)
         key = cells.identity(samples.settings, self.targets, self.contexts, plugins=run.all_plugins)
-        return Job(method, scale, key, samples, drift)
+        return Job(method, scale, key, samples, drift, arguments)
 
     def _model(self, arguments: dict[str, Any]) -> Model:
         trusted = bool(arguments.get("trust_remote_code"))

@@ -1,5 +1,6 @@
 """What a metric is given and what it returns, with bootstrap intervals."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -69,6 +70,16 @@ class Measure:
         count = self.counts[rows].sum(-1)
         mean = self.totals[rows].sum(-1) / np.where(count, count, np.nan)
         return np.exp(mean) if self.exponential else mean
+
+
+def pooled(by_seed: Sequence[Measure]) -> Measure:
+    """One measure of the same targets under several seeds.
+
+    A target's texts are not independent, so they are summed, and a resample takes all or none.
+    """
+    totals = np.sum([measure.totals for measure in by_seed], axis=0)
+    counts = np.sum([measure.counts for measure in by_seed], axis=0)
+    return Measure(totals, counts, by_seed[0].exponential)
 
 
 def estimate(measure: Measure, minus: Measure | None = None) -> dict[str, Any]:

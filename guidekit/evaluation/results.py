@@ -3,8 +3,13 @@
 from itertools import combinations
 from typing import Any
 
+import numpy as np
+
 from guidekit.evaluation.cells import Cell
-from guidekit.evaluation.measure import estimate
+from guidekit.evaluation.measure import Measure, estimate
+
+FEWEST_TO_MARK = 20  # with fewer targets, a bootstrap interval is much too narrow to trust
+_ROUNDING = 1e-5  # a text's score varies by less than this share with the batch that it is in
 
 
 def summarise(cells: list[Cell], settings: dict[str, Any], about: dict[str, Any]) -> dict[str, Any]:
@@ -26,13 +31,39 @@ def _summary(cell: Cell) -> dict[str, Any]:
         "n": len(cell.judged.texts),
         "empty": cell.judged.texts.count(""),
         "samples": cell.file,
-        "measures": {name: estimate(measure) for name, measure in cell.measures.items()},
+        "seeds": [
+            {"seed": seed, "samples": own.file, "environment": own.environment}
+            for seed, own in cell.by_seed.items()
+        ],
+        "measures": {
+            name: estimate(measure) | _spread(cell, name) for name, measure in cell.measures.items()
+        },
         "cost": cell.cost,
         "drift": cell.drift,
     }
 
 
+def _spread(cell: Cell, name: str) -> dict[str, Any]:
+    """With several seeds, the value under each, and their standard deviation."""
+    values = [own.measures[name].value for own in cell.by_seed.values()]
+    if len(values) < 2:
+        return {}
+    return {"sd": _or_none(np.std(values, ddof=1)), "by_seed": [_or_none(x) for x in values]}
+
+
+def _or_none(value: float | np.floating) -> float | None:
+    return float(value) if np.isfinite(value) else None
+
+
 def _difference(a: Cell, b: Cell) -> dict[str, Any]:
-    """a − b, with the same texts drawn from both in each resample."""
-    measures = {k: estimate(v, b.measures[k]) for k, v in a.measures.items() if k in b.measures}
+    """a − b, with the same targets drawn from both in each resample."""
+    measures = {k: _paired(v, b.measures[k]) for k, v in a.measures.items() if k in b.measures}
     return {"a": a.name, "b": b.name, "measures": measures}
+
+
+def _paired(a: Measure, b: Measure) -> dict[str, Any]:
+    """A difference is measurable if its interval leaves out 0."""
+    found = estimate(a, b)
+    can_tell = found["value"] is not None and len(a.totals) >= FEWEST_TO_MARK
+    least = _ROUNDING * abs(b.value)
+    return found | {"measurable": can_tell and (found["low"] > least or found["high"] < -least)}

@@ -1,5 +1,6 @@
 """What a comparison is to run, from arguments and from a TOML file."""
 
+import logging
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,13 +16,15 @@ from guidekit.support.errors import GuidekitError, brief, listing
 from guidekit.support.terminal import printable
 
 MOST_CELLS = 100
-_LISTS = ("methods", "scales", "metrics", "plugins")
+MOST_SEEDS = 100
+_LISTS = ("methods", "scales", "seeds", "metrics", "plugins")
 _ONLY_FOR_METHODS = ("guidance", "scale", "schedule", "mask_last")
 _ONLY_FOR_ALL = ("n", "unit", "seed", "batch_size", "compile", "targets", "device")
 _NOT_FOR_SAMPLE = ("corpus", "judge", "labels")
 _WORD = re.compile(r"""(?:[^\s"']|"[^"]*"|'[^']*')+|(["'])""")
 _QUOTED = re.compile(r""""([^"]*)"|'([^']*)'""")
 _PLUGIN_WITH_OPTIONS = re.compile(r"(--[\w-]+=)?[\w+-]+:\w+=")
+_log = logging.getLogger(__name__)
 
 
 class Shared(Settings):
@@ -54,6 +57,10 @@ class _Entry(Options):
     scales: tuple[float, ...] = ()
 
 
+class _Seeds(Options):
+    seeds: tuple[int, ...] = option((), "", low=0, high=2**63 - 1)
+
+
 @dataclass(frozen=True)
 class Method:
     """`arguments` are for `sample`. With no `scales`, the method runs at its own."""
@@ -61,12 +68,16 @@ class Method:
     name: str
     arguments: dict[str, Any]
     scales: tuple[float, ...] = ()
+    typed: str = ""
 
 
 @dataclass(frozen=True)
 class Spec:
+    """`shared.seed` is the first of the `seeds`. It also draws the targets and the real texts."""
+
     shared: Shared
     methods: list[Method]
+    seeds: list[int]
     metrics: list[Any]
     plugins: list[str]
     reading: Reading
@@ -75,24 +86,43 @@ class Spec:
 def read_spec(path: files.PathLike | None, given: Mapping[str, Any]) -> Spec:
     """The arguments that are given win over the file's."""
     values, where = {} if path is None else _from_file(Path(path)), str(path or "compare")
+    if given.keys() & {"seed", "seeds"}:  # either one replaces both of the file's
+        values = {key: value for key, value in values.items() if key not in ("seed", "seeds")}
     values |= given
     reading = Reading.take(values, where)
     if isinstance(values.get("labels"), list | tuple):
         values["labels"] = ",".join(map(str, values["labels"]))
-    methods, scales, metrics, plugins = (files.as_list(values.pop(key, ())) for key in _LISTS)
-    if len(scales) == 1 and isinstance(scales[0], str):
-        scales = scales[0].split(",")
+    lists = {key: files.as_list(values.pop(key, ())) for key in _LISTS}
     if unknown := sorted(values.keys() - Shared.describe().keys()):
         valid = listing([*_LISTS, *Shared.describe(), *Reading.describe()])
         raise GuidekitError(f"{where}: no option {brief(unknown[0])}; options: {valid}")
-    if not methods:
+    if not lists["methods"]:
         raise GuidekitError(f'{where}: no method is given; add one, as in --method "cfg"')
-    parsed = [_method(entry, scales, where) for entry in methods]
-    if sum(len(method.scales) or 1 for method in parsed) > MOST_CELLS:
+    methods = [_method(entry, _numbers(lists["scales"]), where) for entry in lists["methods"]]
+    if sum(len(method.scales) or 1 for method in methods) > MOST_CELLS:
         raise GuidekitError(f"{where}: methods times scales is over the limit of {MOST_CELLS}")
-    return Spec(
-        Shared.create(values, where), parsed, metrics, [str(file) for file in plugins], reading
-    )
+
+    if seeds := _seeds(lists["seeds"], where):
+        if "seed" in values:
+            raise GuidekitError(f"{where}: give seed or seeds, not both")
+        values["seed"] = seeds[0]
+    shared = Shared.create(values, where)
+    plugins = [str(file) for file in lists["plugins"]]
+    return Spec(shared, methods, seeds or [shared.seed], lists["metrics"], plugins, reading)
+
+
+def _numbers(given: list[Any]) -> list[Any]:
+    """A flag gives its list as one text, `1,2,3`."""
+    return given[0].split(",") if len(given) == 1 and isinstance(given[0], str) else given
+
+
+def _seeds(given: list[Any], where: str) -> list[int]:
+    seeds = list(dict.fromkeys(_Seeds.create({"seeds": _numbers(given)}, where).seeds))
+    if len(seeds) > MOST_SEEDS:
+        raise GuidekitError(f"{where}: seeds is over the limit of {MOST_SEEDS}")
+    if len(seeds) == 1 and seeds[0] > 1:
+        _log.warning("seeds names only the seed %d; for several, list them, as in 0,1,2", *seeds)
+    return seeds
 
 
 def _from_file(path: Path) -> dict[str, Any]:
@@ -118,7 +148,7 @@ def _method(given: Any, scales: list[Any], where: str) -> Method:
     if not (words and words[0].startswith("-")):
         words.insert(0, "--guidance")
     name = printable(entry.name or entry.method)
-    return Method(name, _arguments(words, where), tuple(dict.fromkeys(entry.scales)))
+    return Method(name, _arguments(words, where), tuple(dict.fromkeys(entry.scales)), entry.method)
 
 
 def _words(method: str, where: str) -> list[str]:

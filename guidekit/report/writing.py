@@ -41,6 +41,7 @@ def _flat(measures: dict[str, dict[str, Any]]) -> dict[str, Any]:
         name if part == "value" else f"{name}_{part}": number
         for name, parts in measures.items()
         for part, number in parts.items()
+        if part != "by_seed"
     }
 
 

@@ -1,5 +1,7 @@
 import csv
+import hashlib
 import json
+import shlex
 import shutil
 from pathlib import Path
 
@@ -11,7 +13,16 @@ from safetensors.torch import load_file, save_file
 import guidekit
 from guidekit.evaluation import cells
 from guidekit.evaluation.drift import distance
+from guidekit.evaluation.measure import Judged, Measure
+from guidekit.evaluation.results import summarise
+from guidekit.evaluation.spec import read_spec
+from guidekit.models.weights import digest_of
 from guidekit.report.tables import difference_rows, headline_names
+
+
+@pytest.fixture
+def no_figures(monkeypatch):
+    monkeypatch.setattr("guidekit.report.figures.draw_figures", lambda *_: [])
 
 
 @pytest.fixture
@@ -48,6 +59,7 @@ def test_a_comparison_writes_its_table_samples_and_report(cli, command, toy):
     assert "http" not in page
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_a_stopped_comparison_keeps_its_cells_and_an_edited_plugin_is_run_again(
     cli, command, monkeypatch
 ):
@@ -107,6 +119,8 @@ def test_a_toml_file_describes_it_and_text_stays_text(cli, toy, scorers):
         ),
         (("--method", "cfg", "--model", "builtin"), "no label 'anger'"),
         (("--method", "cfg", "-n", 10**9), "100,000"),
+        (("--method", "cfg", "--seeds", "0,-1"), "seeds must be"),
+        (("--method", "cfg", "--seeds", "0,1", "--seed", 2), "seed or seeds, not both"),
     ],
 )
 def test_a_wrong_comparison_is_refused_before_any_sampling(cli, command, flags, message):
@@ -147,6 +161,7 @@ def test_a_model_with_no_labels_is_compared_on_its_contexts(cli, networks, score
     cli.refuses("every metric needs them: control", "compare", *shared, *only_control)
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_models_of_both_processes_stand_in_one_comparison(cli, command, toy):
     guidekit.train(toy.corpus, "runs\\masked", process="masked", preset="tiny", steps=2)
     cli(*command, "--steps", 3, "--method", "cfg --model runs\\masked --order margin")
@@ -155,6 +170,7 @@ def test_models_of_both_processes_stand_in_one_comparison(cli, command, toy):
     assert "mse" in masked["measures"]
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_a_comparison_goes_on_without_its_lock_file_and_its_rows_make_their_texts_again(
     cli, command
 ):
@@ -187,6 +203,7 @@ def test_a_users_metric_has_its_differences_and_control_characters_stay_text(cli
         assert not {0x1B, 0x0D} & set(path.read_bytes().replace(b"\r\n", b"\n"))
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_scores_are_made_again_when_a_metrics_model_changes(toy, scorers):
     shutil.copytree(scorers.language, "lm")
     options = {"model": toy.model, "judge": scorers.toy, "n": 2, "steps": 2, "methods": "cfg"}
@@ -204,3 +221,97 @@ def test_scores_are_made_again_when_a_metrics_model_changes(toy, scorers):
         {"format": "pt"},
     )
     assert measures()["perplexity"] != before["perplexity"]
+
+
+def read_rows(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_added_seeds_keep_the_targets_and_the_cells_that_are_there(toy, scorers):
+    options = {"model": toy.model, "judge": scorers.toy, "n": 33, "steps": 2, "length": 4}
+    options |= {"methods": "cfg", "metrics": "control", "output": "out"}
+    one = guidekit.compare(seed=5, **options)["cells"][2]
+    before = {path: path.stat().st_mtime_ns for path in Path("out/samples").iterdir()}
+    both = guidekit.compare(seeds="5,1", **options)["cells"][2]
+    assert {path: path.stat().st_mtime_ns for path in before} == before
+    assert len(list(Path("out/samples").iterdir())) == 2 * len(before)
+
+    first, second = (read_rows(Path("out", own["samples"])) for own in both["seeds"])
+    assert [row["target"] for row in first] == [row["target"] for row in second]
+    assert [row["text"] for row in first] != [row["text"] for row in second]
+    again = guidekit.sample(**second[0]["settings"]["arguments"])
+    assert [sample.text for sample in again] == [row["text"] for row in second]
+
+    alone = guidekit.evaluate(second, judge=scorers.toy, metrics="control")["mse"]
+    values, mse = [one["measures"]["mse"]["value"], alone], both["measures"]["mse"]
+    assert mse["by_seed"] == pytest.approx(values)
+    assert mse["value"] == pytest.approx(sum(values) / 2)
+    assert mse["sd"] == pytest.approx(abs(values[0] - values[1]) / 2**0.5)
+
+
+def summary_of(*methods):
+    """Each method is a (seeds, targets) array of a measure's values."""
+
+    def cell(name, values):
+        judged = Judged([""] * len(values), None, np.zeros((len(values), 1)), ["a"])
+        return cells.Cell(name, None, judged, {"x": Measure(values)}, "samples.jsonl")
+
+    rows = [
+        cells.joined({seed: cell(str(number), own) for seed, own in enumerate(values)})
+        for number, values in enumerate(methods)
+    ]
+    return summarise(rows, {}, {})
+
+
+def test_seeds_narrow_an_interval_only_as_far_as_they_are_independent():
+    values = np.random.default_rng(0).normal(size=(4, 400))
+    found = summary_of(values, np.tile(values[0], (4, 1)))["cells"]
+    widths = [cell["measures"]["x"]["high"] - cell["measures"]["x"]["low"] for cell in found]
+    assert widths == pytest.approx([2 * 1.96 / 1600**0.5, 2 * 1.96 / 400**0.5], rel=0.12)
+
+
+@pytest.mark.parametrize(
+    ("targets", "shift", "measurable"),
+    [(40, 0.5, True), (40, -0.5, True), (40, 0.1, False), (4, 5, False)],
+)
+def test_a_difference_is_measurable_if_enough_targets_put_it_apart_from_0(
+    targets, shift, measurable
+):
+    base = 100 * np.random.default_rng(0).normal(size=(1, targets))  # pairing cancels it
+    noise = np.resize([1, -1], targets)  # its mean has a 95% interval of 0.31 either way
+    (found,) = summary_of(base, base + shift + noise)["differences"]
+    assert found["measures"]["x"]["measurable"] is measurable
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_a_comparison_states_what_made_it_and_its_command_repeats_it(cli, command, toy, scorers):
+    method = f"classifier:path={toy.classifier} --schedule stepped --prompt 'The \"é\x7f'"
+    flags = ("--method", method, "--scales", 2, "--seeds", "3,1", "--steps", 2, "--length", 12)
+    cli(*command, *flags, "-n", 2, "--corpus", toy.csv)
+    results = json.loads(Path("out/results.json").read_text())
+    made = results["provenance"]
+    assert made["environment"]["torch"] == torch.__version__
+    assert made["judges"][0]["digest"] == guidekit.load_judge(scorers.toy).digest
+    language = guidekit.load_language_model(scorers.language)
+    assert made["metrics"][1]["weights"] == {"language": language.digest}
+    assert made["files"][str(toy.csv)] == hashlib.sha256(toy.csv.read_bytes()).hexdigest()[:16]
+
+    model, row = guidekit.load_model(toy.model), made["methods"][2]
+    assert (row["model"]["digest"], row["settings"]["steps"]) == (model.digest, 2)
+    assert [plugin["name"] for plugin in row["plugins"]] == ["classifier", "stepped", "infill"]
+    classifier = row["plugins"][0]
+    assert (classifier["options"]["scale"], classifier["options"]["gain"]) == (2, 20)
+    network = guidekit.load_classifier(toy.classifier, model)
+    assert classifier["weights"] == {"network": digest_of(network)}
+
+    cli(*shlex.split(results["repeat"]["command"])[1:])
+    again = json.loads(Path("again/results.json").read_text())
+    assert [c["measures"] for c in again["cells"]] == [c["measures"] for c in results["cells"]]
+    assert (again["provenance"], again["settings"]) == (made, results["settings"])
+
+
+def test_a_seed_that_is_given_replaces_the_seeds_of_the_file():
+    Path("spec.toml").write_text("methods = ['cfg']\nseeds = [4, 2, 4]\n")
+    assert read_spec("spec.toml", {}).seeds == [4, 2]
+    assert read_spec("spec.toml", {"seed": "7"}).seeds == [7]

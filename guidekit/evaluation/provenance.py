@@ -1,0 +1,85 @@
+"""What a comparison was made with: its software, its weights, and its plugins' options."""
+
+import platform
+from importlib.metadata import version
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from guidekit import __version__
+from guidekit.evaluation.scoring import Scorer
+from guidekit.evaluation.spec import Spec
+from guidekit.models.weights import digest_of
+from guidekit.plugin.base import Plugin
+from guidekit.plugin.registry import Registry
+from guidekit.sampling.record import file_digests
+
+if TYPE_CHECKING:
+    from guidekit.evaluation.jobs import Job, Jobs
+
+
+def describe(wanted: Spec, jobs: "Jobs", scorer: Scorer, registry: Registry) -> dict[str, Any]:
+    """As JSON values. `methods` is in the order of the comparison's cells."""
+    shared, judge = wanted.shared, scorer.judge
+    return {
+        "environment": environment(jobs.all[0].samples.run.model.device),
+        "methods": [_method(job, registry) for job in jobs.all],
+        "judges": [{"name": judge.name, "labels": judge.labels, "digest": judge.digest}],
+        "metrics": [_plugin(metric, registry) for metric in scorer.metrics],
+        "files": file_digests(shared.targets, shared.contexts, shared.corpus, *registry.files),
+    }
+
+
+def environment(device: torch.device) -> dict[str, str]:
+    if device.type == "cuda":
+        hardware = torch.cuda.get_device_name(device)
+    else:
+        hardware = torch.cpu.get_capabilities()["cpu_name"]
+    return {
+        "guidekit": __version__,
+        "torch": str(torch.__version__),
+        "transformers": version("transformers"),
+        "numpy": version("numpy"),
+        "python": platform.python_version(),
+        "system": f"{platform.system()} {platform.machine()}",
+        "device": f"{device.type} ({hardware})",
+    }
+
+
+def weights_digest(value: object) -> str | None:
+    """The digest of a plugin's attribute, if it is a network, a model or a judge."""
+    return digest_of(value) if isinstance(value, nn.Module) else getattr(value, "digest", None)
+
+
+def _method(job: "Job", registry: Registry) -> dict[str, Any]:
+    """The settings have their defaults filled in, and leave out those that all rows share."""
+    run = job.samples.run
+    settings = {
+        name: value
+        for name, value in run.settings.values().items()
+        if value is not None and name not in ("n", "unit", "seed")
+    }
+    if settings["precision"] == "auto":
+        settings["precision"] = "bf16" if run.bf16 else "fp32"
+    return {
+        "method": job.method.name,
+        "scale": job.scale,
+        "model": {"name": run.model.name, "family": run.model.family, "digest": run.model.digest},
+        "settings": settings,
+        "plugins": [_plugin(own, registry) for own in run.all_plugins if own is not job.drift],
+    }
+
+
+def _plugin(plugin: Plugin, registry: Registry) -> dict[str, Any]:
+    """`weights` has a digest for each network that it holds, by the attribute's name."""
+    origin = registry.origins.get(type(plugin))
+    package = None if origin in registry.files else origin
+    digests = {name: weights_digest(value) for name, value in vars(plugin).items()}
+    return {
+        "name": plugin.name,
+        "origin": origin,
+        "version": version(package) if package else None,
+        "options": {k: list(v) if isinstance(v, tuple) else v for k, v in plugin.values().items()},
+        "weights": {name: str(digest) for name, digest in digests.items() if digest},
+    }
