@@ -2,6 +2,8 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -9,6 +11,7 @@ import click
 from guidekit.cli import flags
 from guidekit.support import files
 from guidekit.support.distributed import is_main, sharing
+from guidekit.support.errors import GuidekitError
 from guidekit.support.terminal import printable, progress
 
 if TYPE_CHECKING:
@@ -18,6 +21,8 @@ if TYPE_CHECKING:
 options = flags.together(
     flags.as_json,
     click.option("-o", "--output", metavar="FILE", help="Write JSON Lines here."),
+    click.option("--watch", is_flag=True, help="Show the texts forming, in the terminal."),
+    click.option("--trace", metavar="FILE.html", help="Write a page that replays the steps."),
 )
 
 
@@ -28,29 +33,33 @@ def deliver(
     *,
     as_json: bool,
     output: str | None,
+    watch: bool,
+    trace: str | None,
     **arguments: Any,
 ) -> None:
     """Call `generate` with a command's other flags, and put its samples where `options` say.
 
     `inputs` are the files that the command reads, besides those of `flags.sampler`.
     """
+    from guidekit.tracing.viewing import Viewing
+
     named = [*inputs, *arguments["plugins"], arguments["targets"], arguments["contexts"]]
     read = [name for name in named if name]
     path = None if output is None else files.check_output_file(output, read, "settings")
+    if path and trace and path.resolve() == Path(trace).resolve():
+        raise GuidekitError(f"-o and --trace both name {path}; give each a file of its own")
 
     with sharing(arguments["device"] or "auto"):
-        samples = generate(**flags.given(arguments))
-        if not is_main():
-            deque(samples, maxlen=0)
-        elif path:
-            files.write_lines(path, _json_lines(samples, samples.total, show_progress=True))
-        elif as_json:
-            for sample in samples:
-                click.echo(files.json_line(sample.record()), nl=False)
-        else:
-            for sample in samples:
-                line = _labelled(sample) if arguments["target"] is None else sample.text
-                click.echo(printable(line))
+        viewing = Viewing(watch, trace)
+        made = generate(**flags.given(arguments), observers=viewing.observers)
+        with closing(viewing.follow(made, made.total)) as samples:
+            if not is_main():
+                deque(samples, maxlen=0)
+            elif path:
+                files.write_lines(path, _json_lines(samples, made.total, show_progress=not watch))
+            else:
+                for sample in samples:
+                    click.echo(_line(sample, as_json, labelled=arguments["target"] is None))
 
 
 def _json_lines(samples: Iterable["Sample"], total: int, show_progress: bool) -> Iterator[str]:
@@ -58,6 +67,12 @@ def _json_lines(samples: Iterable["Sample"], total: int, show_progress: bool) ->
         for sample in samples:
             advance()
             yield files.json_line(sample.record())
+
+
+def _line(sample: "Sample", as_json: bool, labelled: bool) -> str:
+    if as_json:
+        return files.json_line(sample.record()).removesuffix("\n")
+    return printable(_labelled(sample) if labelled else sample.text)
 
 
 def _labelled(sample: "Sample") -> str:

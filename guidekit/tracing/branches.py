@@ -1,0 +1,33 @@
+"""Tell a step's branches apart. Hooks give only their names, so `c` and `u` go by convention."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from guidekit.diffusion.prediction import Prediction
+
+if TYPE_CHECKING:
+    from guidekit.sampling.run import Run
+
+
+class Branches:
+    """`roles` says of each known branch whether it sees the condition: with, without or context."""
+
+    def __init__(self, run: "Run") -> None:
+        combiner = next((call.name for call in run.calls["combine"]), "")
+        self._prefix = f"{combiner}."
+        self.has_condition = bool(run.model.labels or run.has_context)
+        self.roles = {"plain": _role_of_plain(run)}
+        if combiner:
+            self.roles |= {f"{combiner}.c": "with", f"{combiner}.u": "without"}
+
+    def unguided(self, predictions: Mapping[str, Prediction]) -> Prediction | None:
+        """What the step would have used with no guidance. The push is measured from it."""
+        combined = [name for name in predictions if name.startswith(self._prefix)]
+        preferred = ["plain", f"{self._prefix}c", *combined]
+        return next((predictions[name] for name in preferred if name in predictions), None)
+
+
+def _role_of_plain(run: "Run") -> str:
+    if not (run.withholds_label and run.model.labels):
+        return "with"
+    return "context" if run.has_context else "without"

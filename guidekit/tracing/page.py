@@ -1,0 +1,121 @@
+"""A trace as one HTML page. Users' text enters it only as JSON, and is shown only as text."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from guidekit.support import files
+from guidekit.support.errors import GuidekitError
+from guidekit.support.terminal import printable
+from guidekit.tracing.records import About, Frame, Token, TracedText
+
+_BEGINNING = "<!doctype html><!-- guidekit trace -->"  # by which an earlier page is known
+_LEAST_WEIGHT = 0.05  # of a label that is named as a part of the target
+
+_templates = jinja2.Environment(loader=jinja2.PackageLoader("guidekit.tracing"), autoescape=True)
+_templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+
+
+def render(
+    about: About, texts: Sequence[TracedText], outcomes: Mapping[int, Mapping[str, Any]]
+) -> str:
+    """`texts` are in order of their index. `outcomes` are their samples' records, if known."""
+    shown = [
+        _text(list(attempts), outcomes.get(index, {}))
+        for index, attempts in groupby(texts, key=lambda text: text.index)
+    ]
+    setup = [about.model, f"{about.process} process", *about.methods, f"seed {about.seed}"]
+    data = {**asdict(about), "setup": [printable(part) for part in setup], "texts": shown}
+    return _BEGINNING + _templates.get_template("page.html").render(trace=data)
+
+
+def framed(page: str) -> str:
+    """For a notebook. In a sandboxed frame, the page touches neither it nor other pages."""
+    return _templates.get_template("notebook.html").render(page=page)
+
+
+def write(path: files.PathLike, page: str) -> None:
+    files.write_lines(check_path(path), [page])
+
+
+def check_path(path: files.PathLike) -> Path:
+    """A page may replace an earlier one, but no other file, and so no input."""
+    path = Path(path)
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise GuidekitError(f"a trace is a web page, so its name must end in .html, unlike {path}")
+    if path.exists() and not path.is_file():
+        raise GuidekitError(f"{path} is not a plain file; give a file name for the trace")
+    files.check_parent(path)
+    if path.exists():
+        with files.reading(path), path.open("rb") as file:
+            beginning = file.read(len(_BEGINNING))
+        if beginning not in (b"", _BEGINNING.encode()):
+            raise GuidekitError(
+                f"{path} exists and is no earlier trace; remove it, or give another name"
+            )
+    return path
+
+
+def _text(attempts: list[TracedText], outcome: Mapping[str, Any]) -> dict[str, Any]:
+    last = attempts[-1]
+    final = outcome.get("text")
+    target = outcome.get("target", last.target) or {}
+    labels = sorted(target, key=target.__getitem__, reverse=True)
+    weights = [f"{name} {target[name]:.2f}" for name in labels if target[name] >= _LEAST_WEIGHT]
+    return {
+        "index": last.index,
+        "target": printable(", ".join(weights)),
+        "context": printable(last.context or ""),
+        "source": printable(outcome.get("source") or ""),
+        "final": None if final is None else printable(final),
+        "attempts": [
+            {
+                "number": attempt.attempt,
+                "steps": attempt.steps,
+                "finished": attempt.finished,
+                "chosen": final is not None and _letters(attempt.text) == _letters(final),
+                "frames": _frames(attempt.frames),
+            }
+            for attempt in attempts
+        ],
+    }
+
+
+def _letters(text: str) -> str:
+    """A finished text may differ from its tokens in spaces and case."""
+    return "".join(text.casefold().split())
+
+
+def _frames(frames: list[Frame]) -> list[dict[str, Any]]:
+    """A token that is as in the frame before is null, which keeps a masked model's page small."""
+    packed, before = [], None
+    for frame in frames:
+        tokens = [
+            None if before and token == before.tokens[place] else _token(token)
+            for place, token in enumerate(frame.tokens)
+        ]
+        packed.append({**vars(frame), "tokens": tokens})
+        before = frame
+    return packed
+
+
+def _token(token: Token) -> list[Any]:
+    """In the order in which `unpackToken` reads it, in page.js."""
+    branches = [
+        [
+            branch,
+            _rounded(token.probabilities.get(branch)),
+            [[printable(name), _rounded(probability)] for name, probability in choices],
+        ]
+        for branch, choices in token.choices.items()
+    ]
+    text, name = printable(token.text), printable(token.name)
+    return [text, name, token.kind, round(token.push, 2), token.predicted_at, branches]
+
+
+def _rounded(probability: float | None) -> float | None:
+    return None if probability is None else round(probability, 4)

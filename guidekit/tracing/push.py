@@ -1,0 +1,108 @@
+"""Measure how hard guidance pushed each token: the nats that it added to its log-probability."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from guidekit.diffusion.masked import MASK
+from guidekit.diffusion.prediction import Prediction
+from guidekit.plugin.base import Guidance
+from guidekit.tracing.branches import Branches
+from guidekit.tracing.spelling import Speller
+
+if TYPE_CHECKING:
+    from guidekit.sampling.run import Run
+    from guidekit.sampling.step import Step
+
+_SURE = 0.8  # the share of a token's embedding in x0, above which it is no longer a guess
+
+
+class Reading(NamedTuple):
+    """Each is (rows, length): the tokens after a step, their push, and which are no guess."""
+
+    tokens: Tensor
+    push: Tensor
+    sure: Tensor
+
+
+class PushMeter(Guidance):
+    """The base of the observers. They come last in a run, so they see every method's edits.
+
+    Its running totals are kept in `step.store`, where they follow the rows through `select`.
+    """
+
+    abstract = True
+    processes = ("continuous", "masked")
+
+    def start(self, run: "Run") -> None:
+        self._branches = Branches(run)
+        self._speller = Speller(run.model.codec)
+
+    def edit_prediction(self, step: "Step", prediction: Prediction) -> None:
+        """Note the guided x0 before the given tokens are put into it."""
+        if step.process == "continuous":
+            step.store["guided"] = prediction.x0
+
+    def edit_state(self, step: "Step", state: Tensor, move: Any) -> None:
+        """Note how far the methods have moved the state from where the update put it."""
+        if step.process == "continuous":
+            unedited = move.mean + move.deviation * step.normal("move", *state.shape[1:])
+            step.store["edit"] = state - unedited
+
+    def _read(
+        self,
+        step: "Step",
+        prediction: Prediction,
+        state: Tensor,
+        predictions: Mapping[str, Prediction],
+    ) -> Reading:
+        """Call it once in every step of a batch."""
+        unguided = self._branches.unguided(predictions) or prediction
+        read = _read_continuous if step.process == "continuous" else _read_masked
+        reading = read(step, prediction, state, unguided)
+        return reading._replace(push=reading.push.nan_to_num(0, 0, 0))
+
+
+def _read_masked(step: "Step", guided: Prediction, state: Tensor, unguided: Prediction) -> Reading:
+    """log guided(token) − log unguided(token), in the step that wrote the token."""
+    push = step.store.get("push", torch.zeros(state.shape, device=state.device))
+    push = push.where(state == step.x_t, 0)  # a token that is masked again loses its push
+
+    written = state.gather(1, step.places)
+    token = written.clamp(min=0)[..., None]
+    gain = (guided.x0.gather(-1, token) - unguided.x0.gather(-1, token)).squeeze(-1)
+    step.store["push"] = put_at_places(step, push, gain.where(written != MASK, 0))
+    return Reading(state, step.store["push"], state != MASK)
+
+
+def _read_continuous(
+    step: "Step", guided: Prediction, state: Tensor, unguided: Prediction
+) -> Reading:
+    """To first order, and summed over the steps so far.
+
+    The state x adds y·e to the logit of the token with embedding e, where y = x·alpha/sigma². So a
+    shift of y adds shift·(e − x0) to that token's log-probability. An ancestral step adds
+    (next ratio² − ratio²)·x0 to y, which gives the shift that a change of x0 makes.
+    """
+    now, after, store = step.level, step.next_level, step.store
+    shift = (after.ratio**2 - now.ratio**2) * (store["guided"] - unguided.x0)
+    if not step.last:  # the last state is never read
+        shift = shift + after.alpha / after.sigma**2 * store["edit"]
+
+    # The sum is kept in two parts, since the token that it is for may still change.
+    store["shifts"] = store.get("shifts", 0) + shift
+    store["toward_x0"] = store.get("toward_x0", 0) + (shift * unguided.x0).sum(-1)
+
+    tokens = step.tokens(guided, state)
+    embeddings = step.model.embeddings[tokens]
+    push = (store["shifts"] * embeddings).sum(-1) - store["toward_x0"]
+    share = (guided.x0 * embeddings).sum(-1) / embeddings.square().sum(-1)
+    return Reading(tokens, push.where(step.free, 0), (share > _SURE) | step.last)
+
+
+def put_at_places(step: "Step", whole: Tensor, values: Tensor) -> Tensor:
+    """(rows, length, ...) `whole`, with (rows, places, ...) `values` where the step may change."""
+    rows, entries = step.changing.nonzero(as_tuple=True)
+    return whole.index_put((rows, step.places[rows, entries]), values[rows, entries])

@@ -1,0 +1,153 @@
+"""Record one batch as small tensors, and turn the rows that became its texts into plain data."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from guidekit.diffusion.continuous.prediction import closeness
+from guidekit.diffusion.prediction import Prediction
+from guidekit.tracing.push import Reading, put_at_places
+from guidekit.tracing.records import Choice, Frame, Token, TracedText
+from guidekit.tracing.spelling import Speller
+
+if TYPE_CHECKING:
+    from guidekit.sampling.step import Step
+
+MOST_TOKENS = 4096  # in all the frames of one text; past that, steps are skipped evenly
+_CHOICES = 4
+_MOST_SLOTS = 16  # every slot is recorded, so with more than these a text gets fewer frames
+_NEVER = -1
+
+
+@dataclass(frozen=True)
+class _Snapshot:
+    """The recorded texts after one step. Each tensor is (texts, slots, ...), on the CPU."""
+
+    step: int
+    weight: float
+    tensors: dict[str, Tensor]
+
+
+class Recording:
+    """`texts` are the positions in the batch of the texts to record."""
+
+    def __init__(self, step: "Step", texts: list[int], speller: Speller) -> None:
+        self._texts, self._speller = texts, speller
+        self._steps = step.steps
+        self._indices = [step.indices[text] for text in texts]
+        self._targets = [target_of(step, text) for text in texts]
+        self._contexts = [step.contexts[text * step.slots] or None for text in texts]
+
+        tokens = MOST_TOKENS * _MOST_SLOTS // max(step.slots, _MOST_SLOTS)
+        frames = max(2, tokens // step.length)
+        self._stride = math.ceil(step.steps / frames)
+        self._snapshots: list[_Snapshot] = []
+        self._branches_at: dict[int, list[str]] = {}
+
+    def add(self, step: "Step", reading: Reading, predictions: Mapping[str, Prediction]) -> None:
+        steps_left = step.steps - 1 - step.index
+        is_kept = steps_left % self._stride == 0
+        # A masked token's choices are those of the step that wrote it, which may not be kept.
+        if is_kept or step.process == "masked":
+            self._note_choices(step, reading.tokens, predictions)
+        if is_kept:
+            self._snapshots.append(self._snapshot(step, reading))
+
+    def _note_choices(
+        self, step: "Step", tokens: Tensor, predictions: Mapping[str, Prediction]
+    ) -> None:
+        """Keep each place's latest choices in the store, where they follow `select`."""
+        store = step.store
+        predicted_at = store.get("kept.at", torch.full_like(tokens, _NEVER))
+        if step.process == "masked":
+            predicted_at = predicted_at.where(tokens == step.x_t, _NEVER)
+        now = torch.full_like(step.places, step.index)
+        store["kept.at"] = put_at_places(step, predicted_at, now)
+
+        self._branches_at[step.index] = list(predictions)
+        shown = tokens.gather(1, step.places).clamp(min=0)
+        for branch, prediction in predictions.items():
+            for part, values in _choices(step, prediction, shown).items():
+                key = f"kept.{part}.{branch}"
+                blank = values.new_zeros(*tokens.shape, *values.shape[2:])
+                store[key] = put_at_places(step, store.get(key, blank), values)
+
+    def _snapshot(self, step: "Step", reading: Reading) -> _Snapshot:
+        store = step.store
+        slots = torch.arange(step.slots, device=step.free.device).repeat(step.texts)
+        # Since the last snapshot, `select` has moved each row's old slot number along with it.
+        store["kept.parent"], store["slot"] = store.get("slot", slots), slots
+
+        tensors = {**reading._asdict(), "free": step.free}
+        tensors |= {key.removeprefix("kept."): store[key] for key in store if "kept." in key}
+        by_text = {
+            name: tensor.unflatten(0, (step.texts, step.slots))[self._texts].cpu()
+            for name, tensor in tensors.items()
+        }
+        return _Snapshot(step.index, step.weight, by_text)
+
+    def texts(self) -> Iterator[TracedText]:
+        """What has been recorded so far, which is not the whole if the batch was interrupted."""
+        if self._snapshots:
+            for text, index in enumerate(self._indices):
+                target, context = self._targets[text], self._contexts[text]
+                yield TracedText(index, 0, target, context, self._steps, self._frames(text))
+
+    def _frames(self, text: int) -> list[Frame]:
+        """Slot 0 is the text at the end. Follow it back through its parents."""
+        frames, slot = [], 0
+        for snapshot in reversed(self._snapshots):
+            row = {name: tensor[text, slot].tolist() for name, tensor in snapshot.tensors.items()}
+            spelt = self._speller.spell(row["tokens"], row["free"], row["sure"])
+            tokens = [self._measured(token, row, place) for place, token in enumerate(spelt)]
+            frames.append(Frame(snapshot.step, snapshot.weight, slot, tokens))
+            slot = row["parent"]
+        return frames[::-1]
+
+    def _measured(self, token: Token, row: Mapping[str, list], place: int) -> Token:
+        """The token with its push and its choices."""
+        predicted_at = row["at"][place]
+        if predicted_at == _NEVER:
+            return token
+        choices, probabilities = {}, {}
+        for branch in self._branches_at[predicted_at]:
+            names = map(self._speller.name, row[f"best.{branch}"][place])
+            chances = [None if math.isnan(p) else p for p in row[f"chances.{branch}"][place]]
+            choices[branch] = list(map(Choice, names, chances))
+            own = row[f"own.{branch}"][place]
+            if token.kind != "mask" and not math.isnan(own):
+                probabilities[branch] = own
+        return replace(
+            token,
+            push=row["push"][place],
+            predicted_at=predicted_at,
+            choices=choices,
+            probabilities=probabilities,
+        )
+
+
+def _choices(step: "Step", prediction: Prediction, shown: Tensor) -> dict[str, Tensor]:
+    """At each place: the best tokens, their chances, and the chance of the token that is shown.
+
+    A prediction with no logits has the nearest tokens, and NaN for the chances.
+    """
+    if prediction.has_logits:
+        scores = prediction.logits.softmax(-1)
+    else:
+        scores = closeness(prediction.x0, step.model.embeddings)
+    chances, best = scores.topk(min(_CHOICES, scores.shape[-1]))
+    own = scores.gather(-1, shown[..., None]).squeeze(-1)
+    if not prediction.has_logits:
+        chances, own = torch.full_like(chances, math.nan), torch.full_like(own, math.nan)
+    return {"best": best, "chances": chances, "own": own}
+
+
+def target_of(step: "Step", text: int) -> dict[str, float] | None:
+    """The weights by label of the text at this position in the batch."""
+    weights = step.condition[text * step.slots].tolist()
+    target = dict(zip(step.model.labels, weights, strict=True)) if any(weights) else None
+    return step.run.own_target or target

@@ -1,0 +1,115 @@
+"""`Trace`: an observer that keeps how each text formed."""
+
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from guidekit.diffusion.prediction import Prediction
+from guidekit.plugin.options import option
+from guidekit.support.errors import GuidekitError
+from guidekit.support.files import PathLike
+from guidekit.tracing import page
+from guidekit.tracing.push import PushMeter
+from guidekit.tracing.recording import MOST_TOKENS, Recording
+from guidekit.tracing.records import GUIDED, About, TracedText
+
+if TYPE_CHECKING:
+    from guidekit.sampling.run import Run
+    from guidekit.sampling.step import Step
+    from guidekit.sampling.stream import Sample
+
+_MOST_TOKENS_OF_ATTEMPTS = 2 * MOST_TOKENS  # for one index; past that, the oldest are dropped
+
+
+class Trace(PushMeter):
+    """Give it to `sample` among the `observers`. It holds the last run that it was given to."""
+
+    name = "trace"
+    limit: int = option(16, "how many texts to keep, from the first", low=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._attempts: dict[int, list[TracedText]] = {}
+        self._outcomes: dict[int, dict[str, Any]] = {}
+        self._recording: Recording | None = None
+
+    def start(self, run: "Run") -> None:
+        super().start(run)
+        self._attempts, self._outcomes, self._recording = {}, {}, None
+        self._about = About(
+            model=run.model.name,
+            process=run.process,
+            methods=[str(plugin) for plugin in run.plugins if not isinstance(plugin, PushMeter)],
+            seed=run.settings.seed,
+            slots=run.slots,
+            limit=self.limit,
+            has_condition=self._branches.has_condition,
+            roles=self._branches.roles,
+        )
+
+    def observe(
+        self,
+        step: "Step",
+        prediction: Prediction,
+        state: Tensor,
+        predictions: dict[str, Prediction],
+    ) -> None:
+        if "begun" not in step.store:  # not `step.index`, since a batch may begin at a later step
+            step.store["begun"] = True
+            wanted = [text for text, index in enumerate(step.indices) if index < self.limit]
+            self._recording = Recording(step, wanted, self._speller) if wanted else None
+        if self._recording is None:
+            return
+
+        reading = self._read(step, prediction, state, predictions)
+        self._recording.add(step, reading, {**predictions, GUIDED: prediction})
+        if step.last:
+            finished, self._recording = self._recording, None
+            for text in finished.texts():
+                _add_attempt(self._attempts, text)
+
+    def note(self, sample: "Sample") -> None:
+        """Tell the page what a text came to, which the hooks do not see."""
+        if sample.index < self.limit:
+            self._outcomes[sample.index] = sample.record()
+
+    @property
+    def texts(self) -> list[TracedText]:
+        """By index, with those of a batch that was interrupted."""
+        attempts = {index: list(texts) for index, texts in self._attempts.items()}
+        for text in self._recording.texts() if self._recording else ():
+            _add_attempt(attempts, text)
+        return [text for index in sorted(attempts) for text in attempts[index]]
+
+    def record(self) -> dict[str, Any]:
+        """The whole trace, ready for `json.dump`."""
+        texts = [asdict(text) for text in self._some_texts()]
+        return {**asdict(self._about), "texts": texts}
+
+    def html(self) -> str:
+        """One page that needs no network."""
+        texts = self._some_texts()
+        return page.render(self._about, texts, self._outcomes)
+
+    def save(self, path: PathLike) -> None:
+        """Write the page. It may replace an earlier one, but no other file."""
+        page.write(path, self.html())
+
+    def _repr_html_(self) -> str | None:
+        return page.framed(self.html()) if self.texts else None
+
+    def _some_texts(self) -> list[TracedText]:
+        if texts := self.texts:
+            return texts
+        raise GuidekitError(
+            "the trace is empty; texts are made as they are read, "
+            "as in list(guidekit.sample(observers=[trace]))"
+        )
+
+
+def _add_attempt(attempts: dict[int, list[TracedText]], text: TracedText) -> None:
+    kept = attempts.setdefault(text.index, [])
+    kept.append(replace(text, attempt=kept[-1].attempt + 1 if kept else 0))
+    while len(kept) > 1 and sum(attempt.size for attempt in kept) > _MOST_TOKENS_OF_ATTEMPTS:
+        del kept[0]
