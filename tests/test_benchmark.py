@@ -1,4 +1,5 @@
 import json
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -6,7 +7,15 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import guidekit
-from guidekit.benchmark import baselines, operations, timing
+from guidekit.benchmark import (
+    baselines,
+    losses,
+    masked,
+    masked_baselines,
+    operations,
+    scaling,
+    timing,
+)
 from guidekit.diffusion.randomness import Randomness
 from guidekit.models.continuous import ContinuousModel
 from guidekit.models.denoiser import Architecture, Denoiser
@@ -18,6 +27,7 @@ from guidekit.sampling.settings import Settings
 from guidekit.training.denoiser import DenoiserTask
 from guidekit.training.presets import merged
 from guidekit_plugins.methods.cfg import CFG
+from stand_ins import SIZES
 
 
 @pytest.mark.parametrize("predicts", ["tokens", "x0"])
@@ -47,13 +57,14 @@ def test_the_hand_written_loop_does_what_the_hooks_do(bundled):
 
 def test_bench_reports_the_ratios_of_the_rates_that_it_measures(cli, monkeypatch):
     known = {"ours": 600, "plain": 200, "ceiling": 6e9, "conditional": 900, "sentences": 1200}
-    known |= {"hooks": 100, "by hand": 102}
+    known |= {"hooks": 100, "by hand": 102, "int8": 800}
 
     def rates(works, *_):
         assert all(work() > 0 for work in works.values())
         return {name: known[name] for name in works}
 
-    monkeypatch.setattr("guidekit.benchmark.bench.rates", rates)
+    monkeypatch.setattr(timing, "rates", rates)
+    monkeypatch.setattr(timing, "ceiling", lambda *_: lambda: 1)
     monkeypatch.setattr(operations, "training", lambda *_: 5e6)
     monkeypatch.setattr(operations, "forward", lambda *_, **__: 2e6)
     result = json.loads(cli("bench", "--preset", "tiny", "--seconds", 0, "--json").stdout)
@@ -77,7 +88,8 @@ def test_no_kind_of_training_pass_is_first_compiled_on_the_clock(monkeypatch):
 
     monkeypatch.setattr("guidekit.training.loop.compile_blocks", watch)
     monkeypatch.setattr("guidekit.support.devices._missing_compiler", lambda device: None)
-    monkeypatch.setattr("guidekit.benchmark.bench.rates", clock_starts)
+    monkeypatch.setattr(timing, "ceiling", lambda *_: None)
+    monkeypatch.setattr(timing, "rates", clock_starts)
     with pytest.raises(TimeoutError):
         guidekit.bench(preset="tiny", seconds=0, compile=True, device="cpu")
     assert passes == {(n, grad) for n in (8, 10, 12, 13, 15, 58) for grad in (False, True)}
@@ -97,3 +109,69 @@ def test_a_slow_spell_meets_all_contestants_alike(monkeypatch):
     speed = timing.rates({"quick": work(0.01), "slow": work(0.1)}, 10, torch.device("cpu"))
     assert speed["quick"] / speed["slow"] == pytest.approx(10, rel=0.03)
     assert speed["slow"] < 9
+
+
+def masked_run(networks, temperature):
+    model = guidekit.load_model(networks.bert, device="cpu")
+    settings = Settings(n=3, length=6, context="The pan.", temperature=temperature)
+    return model, *masked.planned(model, settings)
+
+
+def test_the_hand_written_masked_loop_does_what_the_hooks_do(networks):
+    model, run, batch = masked_run(networks, 0.7)
+    assert torch.equal(masked_baselines.by_hand(model, run, batch, 2), denoise(Batch(run, batch)))
+
+
+def test_the_usual_masked_sampler_writes_the_same_greedy_text(networks):
+    model, run, batch = masked_run(networks, 0)
+    assert torch.equal(masked_baselines.usual(model, run, batch, 2), denoise(Batch(run, batch)))
+
+
+def test_bench_times_a_random_masked_network_with_no_download(cli, monkeypatch):
+    import transformers as hf
+
+    def rates(works, *_):
+        assert all(work() > 0 for work in works.values())
+        return {name: known[name] for name in works}
+
+    def measured(*arguments):
+        """Runs the command here, and takes its texts as its time."""
+        return len(cli(*arguments[2:]).stdout.splitlines()), 1
+
+    known = {"ours": 30, "plain": 20, "bf16": 50, "int8": 60, "hooks": 100, "by hand": 101}
+    ids = dict.fromkeys((f"{x}_token_id" for x in ("pad", "bos", "eos", "cls", "sep")), 4)
+    tiny = partial(hf.ModernBertConfig, vocab_size=50, **SIZES, **ids)
+    monkeypatch.setattr(hf, "ModernBertConfig", tiny)
+    monkeypatch.setattr(timing, "rates", rates)
+    monkeypatch.setattr(scaling, "start_up", dict)
+    monkeypatch.setattr(scaling, "_measured", measured)
+    flags = ("--precision", "bf16", "--scaling", "--device", "cpu", "--json")
+    result = json.loads(cli("bench", "--model", "random", *flags).stdout)
+    sampling = result["sampling"]
+    assert (sampling["times_the_baseline"], sampling["times_the_baseline_in_bf16"]) == (1.5, 2.5)
+    assert sampling["hooks_over_hand_written"] == 1.01
+    assert result["at_ten_times_the_size"]["sample_time"] == 10
+    assert "validation_loss" not in result
+
+
+def test_a_rise_in_the_loss_is_taken_on_the_same_masks(networks):
+    model, same, uniform = (guidekit.load_model(networks.bert) for _ in range(3))
+    uniform.network.base.get_output_embeddings().register_forward_hook(lambda _, __, x: 0 * x)
+    texts = ["The pan.", "The moon is near the star.", "The soup."]
+    found = losses.measure(model, {"same": same, "uniform": uniform}, texts)
+    assert (found["rise_in_same"], found["standard_error_in_same"]) == (0, 0)
+    uniform_loss = torch.tensor(model.x0_size).log().item()
+    assert found["nats"] + found["rise_in_uniform"] == pytest.approx(uniform_loss)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--model builtin --preset tiny", "not both"),
+        ("--texts a.txt", "need --model"),
+        ("--model random --precision bf16 --texts a.txt", "for a trained model"),
+        ("--precision fp8", "precision must be"),
+    ],
+)
+def test_bench_refuses_flags_that_it_would_ignore(cli, flags, message):
+    cli.refuses(message, "bench", *flags.split())

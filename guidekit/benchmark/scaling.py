@@ -36,6 +36,13 @@ def growth(device: str) -> dict[str, float]:
     }
 
 
+def sampling_growth(texts: int, *flags: str) -> dict[str, float]:
+    """The same for `sample` alone, with these flags."""
+    command = ("-m", "guidekit", "sample", "--json", *flags, "-n")
+    small, large = (_measured(*command, str(times * texts)) for times in (1, 10))
+    return {"sample_time": large[0] / small[0], "sample_memory": large[1] / small[1]}
+
+
 def _commands(folder: Path, times: int, device: str) -> dict[str, tuple[float, int]]:
     rng = np.random.default_rng(0)
     words = [f"word{number}" for number in range(50)]

@@ -9,6 +9,16 @@ from guidekit.cli import flags
 
 @click.command("bench")
 @click.option("--preset", metavar="tiny|small|base|paper", help="small unless given.")
+@click.option(
+    "--model",
+    metavar="builtin|stories|random|DIR|HUB_ID",
+    help="Time its sampling, not a preset. random is an untrained ModernBERT-base.",
+)
+@flags.network
+@click.option(
+    "--precision", metavar="int8|bf16|fp32", help="Also measure it, where it is slow too."
+)
+@click.option("--texts", metavar="FILE", help="The texts on which a precision's loss is taken.")
 @click.option("--seconds", type=float, metavar="S", help="Least time for each measurement.")
 @flags.compiled
 @click.option("--scaling", is_flag=True, help="Also run ten times the texts and the corpus.")

@@ -83,6 +83,7 @@ class MaskedModel(Model):
     """`banned` is a (vocabulary,) mask of the tokens that a text never holds."""
 
     network: MaskedNetwork
+    process: Masked
 
     def __init__(
         self,
@@ -96,7 +97,7 @@ class MaskedModel(Model):
         super().__init__(name, network, codec, labels, statistics)
         self.process = Masked(banned.to(self.device))
         self.x0_size = len(banned)
-        self._framer = Framer(self.frame, network.mask_id)
+        self.framer = Framer(self.frame, network.mask_id)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -158,6 +159,6 @@ class MaskedModel(Model):
         skip_layers: tuple[int, ...] = (),
     ) -> Tensor:
         """(n, vocabulary) fp32 logits at `state[rows, places]`, for training and for sampling."""
-        tokens, attention, starts = self._framer(state, contexts or [Context()] * len(state))
+        tokens, attention, starts = self.framer(state, contexts or [Context()] * len(state))
         places = places + starts[rows]
         return self.network(tokens, attention, condition, rows, places, skip_layers).float()

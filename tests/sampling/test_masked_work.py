@@ -50,7 +50,7 @@ def test_layers_after_the_last_attention_run_only_at_the_wanted_places(
     state = torch.tensor([[5, MASK, 7, 8, 9, MASK], [MASK, 6, 7, 8, MASK, 9]])
     contexts = [Context("The pan."), Context(other_context)]
     rows, places = torch.tensor([0, 0, 1]), torch.tensor([1, 5, 4])
-    tokens, attention, starts = model._framer(state, contexts)
+    tokens, attention, starts = model.framer(state, contexts)
     attention = torch.ones_like(tokens).bool() if attention is None else attention
     whole = network.family.logits(network.base, tokens, attention)[rows, places + starts[rows]]
 

@@ -1,0 +1,70 @@
+"""What a lower precision does to a model's validation loss, on the same masks or noise."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from guidekit.benchmark.timing import Figures
+from guidekit.data.reading import Rows
+from guidekit.diffusion.randomness import Randomness
+from guidekit.models.model import Model
+from guidekit.sampling.sample import sample
+from guidekit.support.devices import autocast, uses_bf16
+from guidekit.support.errors import GuidekitError
+from guidekit.support.files import PathLike
+from guidekit.training.config import TrainConfig
+
+_MOST_TEXTS, _MOST_TOKENS = 256, 128
+
+
+def read_texts(file: PathLike) -> list[str]:
+    texts = [row.text for row in islice(Rows(file, labelled=False), _MOST_TEXTS)]
+    if len(texts) < 2:
+        raise GuidekitError(f"{file}: a loss with its error needs at least 2 texts")
+    return texts
+
+
+def sampled_texts(device: str) -> list[str]:
+    """Sentences from the bundled model, for a user who gives none."""
+    samples = sample(guidance=(), n=64, unit="sentence", steps=16, device=device)
+    return [made.text for made in samples]
+
+
+def measure(model: Model, others: Mapping[str, Model], texts: Sequence[str]) -> Figures:
+    """Nats a token with no label, and the rise in each other precision, with its standard error."""
+    batches = _by_length(model, texts)
+    sizes = torch.tensor([batch.shape[1] for batch in batches for _ in batch])
+    reference = _text_losses(model, batches, uses_bf16(model.device, "auto"))
+    figures: Figures = {"tokens": int(sizes.sum()), "nats": float(reference.sum() / sizes.sum())}
+    for name, other in others.items():
+        rises = _text_losses(other, batches, name == "bf16") - reference
+        rise = rises.sum() / sizes.sum()
+        error = (rises - rise * sizes).std() * len(sizes) ** 0.5 / sizes.sum()
+        figures |= {f"rise_in_{name}": float(rise), f"standard_error_in_{name}": float(error)}
+    return figures
+
+
+def _by_length(model: Model, texts: Sequence[str]) -> list[Tensor]:
+    after_space = model.codec.starts_after_space(False)
+    alike = defaultdict(list)
+    for text in texts:
+        tokens = model.encode(text, after_space=after_space)[: min(model.max_length, _MOST_TOKENS)]
+        alike[len(tokens)].append(tokens)
+    groups = (torch.tensor(rows, device=model.device) for size, rows in alike.items() if size)
+    return [batch for group in groups for batch in group.split(16)]
+
+
+@torch.no_grad()
+def _text_losses(model: Model, batches: list[Tensor], bf16: bool) -> Tensor:
+    """Each text's summed loss. A batch's number fixes its masks or noise."""
+    config = TrainConfig(infill=0, self_conditioning=float(model.self_conditioned))
+    sums = []
+    for number, tokens in enumerate(batches):
+        no_label = torch.zeros(len(tokens), len(model.labels), device=model.device)
+        random = Randomness(model.device, number)
+        with autocast(model.device, bf16):
+            sums.append(model.process.loss(model, tokens, no_label, random, config).sum(-1))
+    return torch.cat(sums).cpu()
