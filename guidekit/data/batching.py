@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from guidekit.data.corpus import Split
+from guidekit.support.memory import from_host
 
 
 class Batches:
@@ -46,9 +47,7 @@ class Batches:
 
     def load(self, rows: np.ndarray) -> tuple[Tensor, Tensor]:
         """(rows, length) tokens and (rows, labels) probabilities, on the device."""
-        chosen = torch.from_numpy(rows)
-        if self.device.type == "cuda":
-            chosen = chosen.pin_memory().to(self.device, non_blocking=True)  # nothing waits for it
+        chosen = from_host(rows, self.device)
         length = int(self.split.lengths[rows[0]])
         places = self._starts[chosen, None] + torch.arange(length, device=self.device)
         return self._tokens[places].long(), self._labels[chosen]

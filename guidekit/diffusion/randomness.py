@@ -13,14 +13,14 @@ class Randomness:
 
     def __init__(self, device: torch.device, *key: int) -> None:
         self.host = np.random.default_rng(key)
-        self._generator = torch.Generator(device).manual_seed(int(self.host.integers(2**63)))
+        self.generator = torch.Generator(device).manual_seed(int(self.host.integers(2**63)))
 
     def uniform(self, *shape: int) -> Tensor:
-        return torch.rand(shape, generator=self._generator, device=self._generator.device)
+        return torch.rand(shape, generator=self.generator, device=self.generator.device)
 
     def normal(self, *shape: int) -> Tensor:
-        return torch.randn(shape, generator=self._generator, device=self._generator.device)
+        return torch.randn(shape, generator=self.generator, device=self.generator.device)
 
     def spread(self, count: int) -> Tensor:
         """Uniform draws that lie evenly over [0, 1), which steadies the loss."""
-        return (self.uniform(1) + torch.arange(count, device=self._generator.device) / count) % 1
+        return (self.uniform(1) + torch.arange(count, device=self.generator.device) / count) % 1

@@ -24,11 +24,13 @@ from guidekit.models.weights import load_network
 from guidekit.support.devices import autocast
 from guidekit.support.errors import GuidekitError
 from guidekit.support.formats import parsing
+from guidekit.support.graphs import Graphed
 from guidekit.support.memory import keep_freed_memory
 
 # A low temperature makes up fewer words, but lets a long text circle around a few.
 _TEMPERATURES = {"sentence": 0.66, "story": 0.78}
 _CPU_TOKENS = 768  # a pass of this size keeps its vocabulary-sized tensors in the cache
+_MOST_GRAPHS = 8  # a batch needs a few, and each holds its inputs and outputs
 
 
 class ContinuousModel(Model):
@@ -51,6 +53,7 @@ class ContinuousModel(Model):
         self.has_logits = network.has_logits
         self.layers = network.shape.layers
         self.x0_size = network.shape.embedding
+        self._graphed: Graphed | None = None
         keep_freed_memory()
 
     @classmethod
@@ -98,6 +101,10 @@ class ContinuousModel(Model):
     def compile(self) -> None:
         compile_blocks(self.network)
 
+    def use_cuda_graphs(self) -> None:
+        """From now on, replay each pass that needs no gradients."""
+        self._graphed = self._graphed or Graphed(self._pass, self.device, _MOST_GRAPHS)
+
     def nearest(self, x: Tensor) -> Tensor:
         parts = self._parts(x)
         return torch.cat([closeness(x[part], self.embeddings).argmax(-1) for part in parts])
@@ -106,20 +113,21 @@ class ContinuousModel(Model):
         network, x_t, branches = self.network, query.state, len(query.conditions)
         ratio = x_t.new_full((len(x_t),), query.level.ratio)
         previous = self._self_conditioning(query)
+        run = self._graphed if self._graphed and not torch.is_grad_enabled() else self._pass
         feature_parts, x0_parts = [], []
-        with autocast(x_t.device, query.bf16):
-            for part in self._parts(x_t, branches):
-                features = network(
-                    x_t[part],
-                    ratio[part],
-                    query.conditions[:, part].flatten(0, 1),
-                    None if previous is None else previous[:, part].flatten(0, 1),
-                    None if query.known is None else query.known[part],
-                    query.skip_layers,
-                )
-                x0 = network.x0(features, x_t[part], ratio[part], query.temperature)
-                feature_parts.append(features.unflatten(0, (branches, -1)))
-                x0_parts.append(x0.unflatten(0, (branches, -1)))
+        for part in self._parts(x_t, branches):
+            features, x0 = run(
+                x_t[part],
+                ratio[part],
+                query.conditions[:, part].flatten(0, 1),
+                None if previous is None else previous[:, part].flatten(0, 1),
+                None if query.known is None else query.known[part],
+                query.skip_layers,
+                query.temperature,
+                query.bf16,
+            )
+            feature_parts.append(features.unflatten(0, (branches, -1)))
+            x0_parts.append(x0.unflatten(0, (branches, -1)))
 
         def logits(branch: int) -> Tensor:
             with autocast(x_t.device, query.bf16):
@@ -132,6 +140,22 @@ class ContinuousModel(Model):
             )
             for branch, x0 in enumerate(torch.cat(x0_parts, 1))
         ]
+
+    def _pass(
+        self,
+        x_t: Tensor,
+        ratio: Tensor,
+        condition: Tensor,
+        previous: Tensor | None,
+        known: Tensor | None,
+        skip_layers: tuple[int, ...],
+        temperature: float,
+        bf16: bool,
+    ) -> tuple[Tensor, Tensor]:
+        """The features and x0 of all branches, end to end."""
+        with autocast(x_t.device, bf16):
+            features = self.network(x_t, ratio, condition, previous, known, skip_layers)
+            return features, self.network.x0(features, x_t, ratio, temperature)
 
     def _self_conditioning(self, query: Query) -> Tensor | None:
         """(branches, rows, length, dimensions) earlier predictions, with zeros for none."""

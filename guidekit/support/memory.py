@@ -1,8 +1,9 @@
-"""Spare a CPU the cost of fresh memory, which the system must map and clear page by page."""
+"""Memory that is reused on a CPU, where fresh pages are dear, and sent to a GPU with no wait."""
 
 import ctypes
 import platform
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,3 +31,9 @@ def softmax_(logits: Tensor) -> Tensor:
     if is_eager_on_cpu(logits) and not logits.requires_grad:
         return torch.softmax(logits, -1, out=logits)
     return logits.softmax(-1)
+
+
+def from_host(array: np.ndarray, device: torch.device) -> Tensor:
+    """The array on the device. A copy from memory that is not pinned would wait for a GPU."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

@@ -2,8 +2,10 @@
 
 from typing import Literal
 
+import torch
+
 from guidekit.plugin.options import Options, option
-from guidekit.support.devices import Precision
+from guidekit.support.devices import Precision, uses_bf16
 
 
 class TrainConfig(Options):
@@ -38,12 +40,16 @@ class TrainConfig(Options):
     save_every: int = option(500, "steps between validations and checkpoints", low=1)
     precision: Literal[Precision, "int8"] = option("auto", "auto is bf16 where that is faster")
     compile: bool | None = option(None, "use torch.compile; on a GPU it is on unless set")
+    cuda_graphs: bool = option(False, "replay each batch's passes as a CUDA graph")
 
     def rate(self, step: int) -> float:
         """The share of the full learning rate at a step, counted from 0."""
         rising = (step + 1) / max(self.warmup, 1)
         falling = (self.steps - step) / max(self.decay * self.steps, 1)
         return min(1.0, rising, falling)
+
+    def uses_bf16(self, device: torch.device) -> bool:
+        return self.precision != "int8" and uses_bf16(device, self.precision, training=True)
 
     def rows(self, length: int) -> int:
         """The most rows in a batch of this length."""

@@ -6,9 +6,10 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -21,12 +22,13 @@ from guidekit.diffusion.randomness import Randomness
 from guidekit.models.statistics import UNITS
 from guidekit.models.transformer import blocks_of, compile_blocks
 from guidekit.support import files, formats
-from guidekit.support.devices import autocast, should_compile, uses_bf16
+from guidekit.support.devices import autocast, should_compile
 from guidekit.support.errors import GuidekitError, NonFiniteError
 from guidekit.support.memory import keep_freed_memory
 from guidekit.support.terminal import progress
 from guidekit.training.config import TrainConfig
 from guidekit.training.int8 import use_int8
+from guidekit.training.replay import ReplayedBatches
 from guidekit.training.state import TrainState
 from guidekit.training.task import Task
 from guidekit.training.workspace import METRICS, Workspace
@@ -55,7 +57,7 @@ class Trainer:
         self.device = self.accelerator.device
         keep_freed_memory()
         int8 = config.precision == "int8"
-        self.bf16 = not int8 and uses_bf16(self.device, config.precision, training=True)
+        self.bf16 = config.uses_bf16(self.device)
         for block in blocks_of(task):
             block.dropout.p = config.dropout
         if int8 and not blocks_of(task):
@@ -74,6 +76,13 @@ class Trainer:
         self.rank, self.processes = self.accelerator.process_index, self.accelerator.num_processes
         start = self.state.position.batches
         self.order = self.batches.stream(config.seed, start, self.rank, self.processes)
+        if config.cuda_graphs and self.processes > 1:
+            raise GuidekitError("cuda_graphs is for a run of one process; set it to false")
+        self._add_gradients = (
+            ReplayedBatches(task, self.device, self._backward)
+            if config.cuda_graphs
+            else self._plain
+        )
 
     def run(self, max_minutes: float | None) -> TrainResult:
         """Train until the last step, the time limit or a signal, and save."""
@@ -115,17 +124,25 @@ class Trainer:
                 torch.manual_seed(int(random.host.integers(2**63)))
             last = part == config.accumulate - 1
             with nullcontext() if last else self.accelerator.no_sync(self.parallel):
-                with autocast(self.device, self.bf16), _uncompiled(1 in tokens.shape):
-                    losses = self.parallel(tokens, labels, random)
-                # A batch counts by how full it is, or texts of rare lengths would weigh more.
-                share = len(tokens) / config.rows(tokens.shape[1]) / config.accumulate
-                self.accelerator.backward(losses.mean() * share)
-            total, items = total + losses.detach().sum(), items + losses.numel()
+                losses = self._add_gradients(tokens, labels, random)
+            total, items = total + losses.sum(), items + losses.numel()
             position.batches += self.processes
             position.tokens += tokens.numel() * self.processes
         self.state.update()
         position.seconds += time.monotonic() - started
         return total / items
+
+    def _plain(self, tokens: Tensor, labels: Tensor, random: Randomness) -> Tensor:
+        return self._backward(tokens, partial(self.parallel, tokens, labels, random))
+
+    def _backward(self, tokens: Tensor, loss: Callable[[], Tensor]) -> Tensor:
+        """Add one batch's gradients to the weights', and give the loss of each of its items."""
+        with autocast(self.device, self.bf16), _uncompiled(1 in tokens.shape):
+            losses = loss()
+        # A batch counts by how full it is, or texts of rare lengths would weigh more.
+        share = len(tokens) / self.config.rows(tokens.shape[1]) / self.config.accumulate
+        self.accelerator.backward(losses.mean() * share)
+        return losses.detach()
 
     @torch.no_grad()
     def validate(self) -> float | None:

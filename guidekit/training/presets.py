@@ -66,6 +66,7 @@ PRESETS: dict[str, Sections] = {
         },
     },
 }
+FIXED_BATCHES = ("paper",)  # the study's own; every other preset's grow to fill a GPU
 # With --init. Full rates would undo much of what the model knows.
 FINE_TUNE: Sections = {
     "training": {

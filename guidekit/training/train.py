@@ -2,25 +2,28 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 
+from guidekit.data.corpus import Corpus
 from guidekit.data.options import Reading
 from guidekit.data.reading import Sources
 from guidekit.models.continuous import ContinuousModel
 from guidekit.models.hub.adapter import AdapterModel, StoredAdapter, load_base
 from guidekit.models.hub.families import open_network
 from guidekit.models.loading import load_model, open_model_repository
+from guidekit.models.model import Model
 from guidekit.plugin.registry import PluginFiles, Registry, Spec
 from guidekit.support.errors import GuidekitError, brief, listing
 from guidekit.support.files import PathLike
-from guidekit.training import presets
+from guidekit.training import filling, presets
 from guidekit.training.builders import AdapterBuilder, Builder, ContinuousBuilder, MaskedBuilder
 from guidekit.training.config import RunLimits, TrainConfig
 from guidekit.training.denoiser import DenoiserTask
 from guidekit.training.loop import Trainer, TrainResult
-from guidekit.training.workspace import open_workspace
+from guidekit.training.workspace import Workspace, open_workspace
 
 _FROM_SCRATCH = {builder.process: builder for builder in (ContinuousBuilder, MaskedBuilder)}
 _OWN_KINDS = {builder.kind: builder for builder in _FROM_SCRATCH.values()}
@@ -77,7 +80,7 @@ def train(
         saved, sections = workspace.saved, asked["config"]
         preset = workspace.kept("preset", asked["preset"])
 
-        loading = (trust_remote_code, Registry(plugins))
+        loading = (_base_dtype(workspace, sections, where), trust_remote_code, Registry(plugins))
         if saved:
             builder = _resumed_builder(saved, str(output), *loading)
         elif asked["init"] is not None:
@@ -101,6 +104,8 @@ def train(
 
         torch.manual_seed(recipe.training.seed)
         model = builder.build(recipe, corpus, max_length, fresh=not saved)
+        if not saved and preset not in presets.FIXED_BATCHES:
+            recipe = _filling_a_gpu(recipe, sections, model, corpus, workspace)
         record = {
             "preset": preset or "small",
             "corpus": corpus.fingerprint,
@@ -129,26 +134,52 @@ def _recipe(
     return recipe
 
 
-def _builder_from(init: str, family: Spec | None, trust: bool, registry: Registry) -> Builder:
+def _filling_a_gpu(
+    recipe: presets.Recipe,
+    sections: presets.Sections,
+    model: Model,
+    corpus: Corpus,
+    workspace: Workspace,
+) -> presets.Recipe:
+    """The recipe with batches for the run's GPU, or as it is on a CPU."""
+    memory = filling.gpu_memory(workspace.accelerator)
+    if memory is None:
+        return recipe
+    options = filling.filling_options(
+        recipe.training,
+        given=sections.get("training", {}),
+        fitting=filling.fitting_tokens(model, memory),
+        corpus_tokens=len(corpus.train.tokens) // workspace.accelerator.num_processes,
+    )
+    return replace(recipe, training=replace(recipe.training, **options))
+
+
+def _base_dtype(workspace: Workspace, sections: presets.Sections, where: str) -> torch.dtype:
+    """A frozen base gets no small updates, so a run in bf16 need not hold it in fp32."""
+    config = presets.section(TrainConfig, "training", where, [workspace.saved, sections])
+    return torch.bfloat16 if config.uses_bf16(workspace.accelerator.device) else torch.float32
+
+
+def _builder_from(
+    init: str, family: Spec | None, dtype: torch.dtype, trust: bool, registry: Registry
+) -> Builder:
     repository = open_model_repository(init)
     if "format_version" not in repository.config:
         origin = open_network(repository, family, trust, registry)
-        return AdapterBuilder(AdapterModel.load(origin, _CPU, torch.float32))
+        return AdapterBuilder(AdapterModel.load(origin, _CPU, dtype))
     if repository.config.get("kind") == AdapterModel.kind:
         stored = StoredAdapter.read(repository)
-        return AdapterBuilder(
-            load_base(stored.base, init, _CPU, torch.float32, trust, registry), stored
-        )
+        return AdapterBuilder(load_base(stored.base, init, _CPU, dtype, trust, registry), stored)
     start = load_model(init, device="cpu", family=family)
     return _FROM_SCRATCH[start.process.name](start)
 
 
 def _resumed_builder(
-    saved: Mapping[str, Any], name: str, trust: bool, registry: Registry
+    saved: Mapping[str, Any], name: str, dtype: torch.dtype, trust: bool, registry: Registry
 ) -> Builder:
     kind = saved.get("kind", ContinuousModel.kind)  # format 1 began with this kind alone
     if kind == AdapterModel.kind:
-        return AdapterBuilder(load_base(saved["base"], name, _CPU, torch.float32, trust, registry))
+        return AdapterBuilder(load_base(saved["base"], name, _CPU, dtype, trust, registry))
     return _OWN_KINDS[kind]()
 
 

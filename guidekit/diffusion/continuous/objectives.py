@@ -23,6 +23,24 @@ def denoising_loss(
     network: "Denoiser", tokens: Tensor, labels: Tensor, random: Randomness, config: "TrainConfig"
 ) -> Tensor:
     """Noise each row to a level of its own, and score the network's guess of the clean text."""
+    first_pass = draw_first_pass(tokens, random, config)
+    return denoising_loss_given(network, tokens, labels, random, config, first_pass)
+
+
+def draw_first_pass(tokens: Tensor, random: Randomness, config: "TrainConfig") -> bool:
+    """Whether the network is given its own earlier guess in this batch."""
+    return bool(random.host.random() < config.self_conditioning)
+
+
+def denoising_loss_given(
+    network: "Denoiser",
+    tokens: Tensor,
+    labels: Tensor,
+    random: Randomness,
+    config: "TrainConfig",
+    first_pass: bool,
+) -> Tensor:
+    """The part of that loss which needs no host, so that a CUDA graph can hold it."""
     table = network.embeddings()
     x0 = embedding(tokens, table)
     if not network.has_logits:  # Diffusion-LM's x0 is the embedding plus a little noise
@@ -37,7 +55,7 @@ def denoising_loss(
     known = _given_tokens(tokens, config.infill, random)
 
     previous = torch.zeros_like(x0)
-    if random.host.random() < config.self_conditioning:
+    if first_pass:
         with torch.no_grad(), _uncached_autocast(tokens.device):
             previous = network.x0(network(x_t, ratio, condition, previous, known), x_t, ratio)
 

@@ -1,6 +1,6 @@
 """The training objective of the masked process."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 import torch
@@ -10,10 +10,13 @@ from torch.nn.functional import cross_entropy
 from guidekit.diffusion.masked import MASK
 from guidekit.diffusion.process import dropped_labels
 from guidekit.diffusion.randomness import Randomness
+from guidekit.support.memory import from_host
 
 if TYPE_CHECKING:
-    from guidekit.models.masked import MaskedModel
+    from guidekit.models.masked import MaskedModel, MaskedNetwork
     from guidekit.training.config import TrainConfig
+
+Array = TypeVar("Array", np.ndarray, Tensor)
 
 
 def unmasking_loss(
@@ -28,19 +31,49 @@ def unmasking_loss(
     training = model.network.training
     length = tokens.shape[1]
     masked = _random_masks(len(tokens), length, config.infill if training else 0, random.host)
-    bound = length / masked.sum(1, keepdims=True)
-    plain = 2 * length / (length + 1)
-    focus = config.focus if training else 0
-    weights = (1 - focus) * bound + focus * plain
+    weights = _row_weights(masked, config.focus if training else 0)
 
     # The masks were drawn on the host, so finding them does not wait for the device.
-    rows, places = (torch.from_numpy(index).to(tokens.device) for index in masked.nonzero())
-    state = tokens.index_put((rows, places), tokens.new_tensor(MASK))
+    rows, places = (from_host(index, tokens.device) for index in masked.nonzero())
+    state = tokens.index_put((rows, places), tokens.new_full((), MASK))
     condition = dropped_labels(labels, config.condition_dropout, random)
     logits = model.logits(state, condition, rows, places)
     at_masks = cross_entropy(logits, tokens[rows, places], reduction="none")
     losses = at_masks.new_zeros(tokens.shape).index_put((rows, places), at_masks)
-    return losses * torch.from_numpy(weights).to(losses)
+    return losses * from_host(weights, tokens.device).to(losses)
+
+
+def draw_masks(tokens: Tensor, random: Randomness, config: "TrainConfig") -> Tensor:
+    """The (rows, length) masks that `unmasking_loss` draws in training."""
+    rows, length = tokens.shape
+    return from_host(_random_masks(rows, length, config.infill, random.host), tokens.device)
+
+
+def unmasking_loss_given(
+    network: "MaskedNetwork",
+    tokens: Tensor,
+    labels: Tensor,
+    random: Randomness,
+    config: "TrainConfig",
+    masked: Tensor,
+) -> Tensor:
+    """That loss in training, for a CUDA graph, and a network that needs no tokens around a text.
+
+    The head runs at every place, so that no shape depends on the number of masks.
+    """
+    state = tokens.masked_fill(masked, network.mask_id)
+    condition = dropped_labels(labels, config.condition_dropout, random)
+    index, length = torch.arange(tokens.numel(), device=tokens.device), tokens.shape[1]
+    logits = network(state, None, condition, index // length, index % length)
+    losses = cross_entropy(logits.float(), tokens.flatten(), reduction="none")
+    return losses.view_as(tokens) * masked * _row_weights(masked, config.focus)
+
+
+def _row_weights(masked: Array, focus: float) -> Array:
+    length = masked.shape[1]
+    bound = length / masked.sum(1)[:, None]
+    plain = 2 * length / (length + 1)
+    return (1 - focus) * bound + focus * plain
 
 
 def _random_masks(
