@@ -7,7 +7,8 @@ import jinja2
 import numpy as np
 
 from guidekit.evaluation.cells import Cell
-from guidekit.report import tables
+from guidekit.plugin.values import as_typed
+from guidekit.report import tables, wording
 from guidekit.report.figures import Picture
 
 _TEXTS_SHOWN = 12
@@ -16,13 +17,14 @@ _LEAST_SHOWN = 0.05  # a label's probability
 
 def render_page(results: dict[str, Any], cells: list[Cell], figures: list[Picture]) -> str:
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("guidekit.report", "."),
+        loader=jinja2.PackageLoader("guidekit.report"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters["base64"] = lambda text: b64encode(text.encode()).decode()
+    environment.filters["base64"] = lambda content: b64encode(content).decode()
+    environment.filters["options"] = _options
     environment.filters["top_labels"] = _top_labels
     headline = tables.headline_names(results)
     others = [name for name in results["about"] if name not in headline]
@@ -30,13 +32,30 @@ def render_page(results: dict[str, Any], cells: list[Cell], figures: list[Pictur
     return environment.get_template("report.html").render(
         results=results,
         settings=results["settings"],
+        made=results["provenance"],
+        sample_size=wording.sample_size(results),
+        warnings=wording.warnings(results),
+        earlier_runs=wording.earlier_runs(results),
+        row_mark=wording.mark(results, tables.reference(results)),
+        difference_mark=wording.mark(results),
         headline_rows=tables.cell_rows(results, headline),
         other_rows=tables.cell_rows(results, others) if others else None,
         difference_rows=tables.difference_rows(results, headline),
+        seed_rows=tables.seed_rows(results, headline),
         figures=figures,
         cells=generated,
-        shown=min(_TEXTS_SHOWN, len(generated[0].judged.texts)),
+        shown=min(_TEXTS_SHOWN, results["settings"]["n"]),
     )
+
+
+def _options(values: dict[str, Any]) -> str:
+    """Each option that has a value, as it is typed."""
+    typed = {
+        name: as_typed(tuple(value) if isinstance(value, list) else value)
+        for name, value in values.items()
+        if value not in (None, [])
+    }
+    return ", ".join(f"{name}={value}" for name, value in typed.items())
 
 
 def _top_labels(vector: np.ndarray, labels: list[str], most: int) -> str:

@@ -1,4 +1,4 @@
-"""Results as tables of text, for the terminal and the report."""
+"""Results as tables of text, for the terminal, the page and LaTeX."""
 
 from typing import Any, NamedTuple
 
@@ -6,7 +6,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from guidekit.evaluation.cells import PLAIN
+from guidekit.evaluation.cells import PLAIN, UNCONDITIONAL
+from guidekit.report import wording
+from guidekit.report.decimals import decimals_for, number
 from guidekit.support.terminal import printable
 
 
@@ -15,82 +17,143 @@ class Entry(NamedTuple):
 
     main: str
     below: str = ""
+    marked: bool = False
 
 
 Rows = list[list[Entry]]
-
-
-def number(value: float, like: float, sign: str = "") -> str:
-    """Three figures or so. A value and the ends of its interval take the decimals of `like`."""
-    decimals = 0 if like >= 100 else 1 if like >= 5 else 3 if like >= 0.1 else 4
-    return f"{value:{sign},.{decimals}f}"
-
-
-def with_interval(found: dict[str, Any] | None, sign: str = "") -> Entry:
-    if found is None:
-        return Entry("")
-    if found["value"] is None:
-        return Entry("n/a")
-    like = max(abs(found["low"]), abs(found["high"]))
-    value, low, high = (number(found[part], like, sign) for part in ("value", "low", "high"))
-    return Entry(value, f"{low} to {high}")
 
 
 def headline_names(results: dict[str, Any]) -> list[str]:
     return [name for name, about in results["about"].items() if about["headline"]]
 
 
+def reference(results: dict[str, Any]) -> str:
+    """The row that the others are set against."""
+    names = [cell["name"] for cell in results["cells"]]
+    return PLAIN if PLAIN in names else names[0]
+
+
 def cell_rows(results: dict[str, Any], names: list[str]) -> Rows:
+    """A value is marked if it differs measurably from the reference row's."""
+    decimals, marked = _decimals(results), _apart_from(reference(results), results)
     rows = [_header("Method @ scale", results, names)]
     for cell in results["cells"]:
-        rows.append([Entry(cell["name"]), *(with_interval(cell["measures"].get(n)) for n in names)])
+        row = [Entry(cell["name"])]
+        for name in names:
+            entry = _with_interval(cell["measures"].get(name), decimals[name])
+            row.append(entry._replace(marked=(cell["name"], name) in marked))
+        rows.append(row)
     return rows
 
 
 def difference_rows(results: dict[str, Any], names: list[str]) -> Rows:
-    """Each method against plain conditioning, and against the first method at the same scale."""
-    scales = {cell["name"]: cell["scale"] for cell in results["cells"]}
-    first_method = results["cells"][2]["method"]  # after the two baselines
-    first = [cell["name"] for cell in results["cells"] if cell["method"] == first_method]
-
-    def is_against_first(found: dict[str, Any]) -> bool:
-        return found["b"] in first and (len(first) == 1 or scales[found["a"]] == scales[found["b"]])
-
-    shown = [found for found in results["differences"] if found["b"] == PLAIN]
-    shown += filter(is_against_first, results["differences"])
+    decimals = _decimals(results)
     rows = [_header("Difference", results, names)]
-    for found in shown:
-        entries = (with_interval(found["measures"].get(name), "+") for name in names)
+    for found in _main_differences(results):
+        entries = [
+            _with_interval(found["measures"].get(name), decimals[name], signed=True)
+            for name in names
+        ]
         rows.append([Entry(found["a"], f"minus {found['b']}"), *entries])
     return rows
 
 
-def _header(corner: str, results: dict[str, Any], names: list[str]) -> list[Entry]:
-    return [Entry(corner), *(Entry(results["about"][name]["title"]) for name in names)]
+def seed_rows(results: dict[str, Any], names: list[str]) -> Rows:
+    """Each row's standard deviation between seeds, and their range. One seed gives no table."""
+    if len(results["settings"]["seeds"]) < 2:
+        return []
+    decimals = _decimals(results)
+    rows = [_header("SD between seeds", results, names, below="lowest to highest")]
+    for cell in results["cells"]:
+        if cell["seeds"]:
+            entries = [_spread(cell["measures"].get(name), decimals[name]) for name in names]
+            rows.append([Entry(cell["name"]), *entries])
+    return rows
+
+
+def _header(corner: str, results: dict[str, Any], names: list[str], below: str = "") -> list[Entry]:
+    return [Entry(corner, below), *(Entry(results["about"][name]["title"]) for name in names)]
+
+
+def _decimals(results: dict[str, Any]) -> dict[str, int]:
+    """A measure has the same decimals in every row of every table."""
+    measures = [cell["measures"] for cell in results["cells"]]
+    return {
+        name: decimals_for(own[name]["value"] for own in measures if name in own)
+        for name in results["about"]
+    }
+
+
+def _with_interval(found: dict[str, Any] | None, decimals: int, signed: bool = False) -> Entry:
+    if found is None:
+        return Entry("")
+    if found["value"] is None:
+        return Entry("n/a")
+    value, low, high = (number(found[part], decimals, signed) for part in ("value", "low", "high"))
+    return Entry(value, f"{low} to {high}", found.get("measurable", False))
+
+
+def _spread(found: dict[str, Any] | None, decimals: int) -> Entry:
+    if found is None:
+        return Entry("")
+    if found["sd"] is None:
+        return Entry("n/a")
+    values = found["by_seed"]
+    return _with_interval({"value": found["sd"], "low": min(values), "high": max(values)}, decimals)
+
+
+def _apart_from(row: str, results: dict[str, Any]) -> set[tuple[str, str]]:
+    """Each (other row, measure) that differs measurably from this row's."""
+    apart = set()
+    for found in results["differences"]:
+        if row in (found["a"], found["b"]):
+            other = found["a"] if found["b"] == row else found["b"]
+            apart |= {(other, name) for name, own in found["measures"].items() if own["measurable"]}
+    return apart
+
+
+def _main_differences(results: dict[str, Any]) -> list[dict[str, Any]]:
+    """Each method against the reference, and against the first method at the same scale."""
+    methods = [cell for cell in results["cells"] if cell["method"] not in (UNCONDITIONAL, PLAIN)]
+    scales = {cell["name"]: cell["scale"] for cell in methods}
+    first = [cell["name"] for cell in methods if cell["method"] == methods[0]["method"]]
+
+    def is_against_first(found: dict[str, Any]) -> bool:
+        return found["b"] in first and (len(first) == 1 or scales[found["a"]] == scales[found["b"]])
+
+    baseline = reference(results)
+    shown = [found for found in results["differences"] if found["b"] == baseline]
+    return shown + list(filter(is_against_first, results["differences"]))
 
 
 def print_comparison(results: dict[str, Any]) -> None:
-    names, settings = headline_names(results), results["settings"]
+    names = headline_names(results)
     _print(cell_rows(results, names))
+    if spreads := seed_rows(results, names):
+        _print(spreads)
     _print(difference_rows(results, names))
-    _say(
-        f"{settings['n']} texts a row, scored by the judge {settings['judge']}, with 95% intervals."
-    )
+    _say(wording.sample_size(results))
+    _say(wording.mark(results, f"{reference(results)} (or the row after minus)"))
     _say(f"Report: {results['report']}")
 
 
 def print_evaluation(result: dict[str, Any]) -> None:
     rows = [[Entry("Measure"), Entry("Value"), Entry("95% interval")]]
     for name, (low, high) in result["intervals"].items():
-        value, interval = with_interval({"value": result[name], "low": low, "high": high})
-        rows.append([Entry(result["titles"][name]), Entry(value), Entry(interval)])
+        found = {"value": result[name], "low": low, "high": high}
+        entry = _with_interval(found, decimals_for(found.values()))
+        rows.append([Entry(result["titles"][name]), Entry(entry.main), Entry(entry.below)])
     _print(rows)
     _say(f"{result['n']} texts, {result['empty']} of them empty. Judge: {result['judge']}.")
 
 
 def _print(rows: Rows) -> None:
     def styled(entry: Entry, column: int) -> Text:
-        text = Text(printable(entry.main))
+        text = Text()
+        if entry.marked:  # the mark goes first, so that the digits stay in line
+            text.append(f"* {entry.main}", "bold")
+        else:
+            text.append(printable(entry.main))
         if entry.below:
             text.append("\n" + printable(entry.below), "dim" if column else "")
         return text

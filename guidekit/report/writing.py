@@ -13,6 +13,7 @@ from guidekit.support.terminal import printable
 def write_report(folder: Path, results: dict[str, Any], cells: list[Cell]) -> Path:
     """Write the tables, the figures and the page, and return the page's path."""
     from guidekit.report.figures import draw_figures  # matplotlib is slow to import
+    from guidekit.report.latex import SEEDS_TABLE, render_tables
     from guidekit.report.page import render_page
 
     formats.write_header(folder / "results.json", "comparison", results)
@@ -28,9 +29,15 @@ def write_report(folder: Path, results: dict[str, Any], cells: list[Cell]) -> Pa
     ]
     _write_csv(folder / "differences.csv", differences)
 
+    (folder / SEEDS_TABLE).unlink(missing_ok=True)  # an earlier run may have had more seeds
+    for name, table in render_tables(results).items():
+        files.write_text(folder / name, table)
+
     figures = draw_figures(cells, results["about"])
     for figure in figures:
-        files.write_text(folder / "figures" / f"{figure.name}.svg", figure.svg)
+        for suffix, content in (("svg", figure.svg), ("pdf", figure.pdf)):
+            with files.replacing(folder / "figures" / f"{figure.name}.{suffix}") as scratch:
+                scratch.write_bytes(content)
     page = folder / "report.html"
     files.write_text(page, render_page(results, cells, figures))
     return page

@@ -87,6 +87,7 @@ def test_a_stopped_comparison_keeps_its_cells_and_an_edited_plugin_is_run_again(
     assert len(written()) == 5
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_a_toml_file_describes_it_and_text_stays_text(cli, toy, scorers):
     Path("spec.toml").write_text(
         f"model = '{toy.model}'\njudge = '{scorers.toy}'\nn = 2\nmetrics = ['control']\n"
@@ -199,7 +200,7 @@ def test_a_users_metric_has_its_differences_and_control_characters_stay_text(cli
     assert float(rows[1][1].main) == pytest.approx(
         results["differences"][2]["measures"]["si\x1bze"]["value"], abs=0.1
     )
-    for path in [*Path("out").glob("*.csv"), *Path("out/figures").iterdir()]:
+    for path in [path for kind in ("csv", "svg", "tex") for path in Path("out").rglob(f"*.{kind}")]:
         assert not {0x1B, 0x0D} & set(path.read_bytes().replace(b"\r\n", b"\n"))
 
 
