@@ -23,6 +23,7 @@ _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#
 _MARKERS = "os^Dv"  # they tell the methods apart in black and white too
 _BASELINES = {UNCONDITIONAL: ("#888888", "X"), PLAIN: ("#000000", "*"), REAL: ("#8c564b", "P")}
 _LEGEND_COLUMNS = 3
+_NAME_WIDTH, _LONGEST_NAME = 26, 72  # in characters
 _WIDE_RANGE = 30  # scales that differ by this factor get a logarithmic axis
 
 
@@ -227,7 +228,11 @@ def _by_text(cell: Cell, name: str) -> np.ndarray:
 
 
 def _wrapped(name: str) -> str:
-    return fill(printable(name), 30, max_lines=3, placeholder="...", break_on_hyphens=False)
+    """A long name loses its middle, since names mostly differ in their last flag or their scale."""
+    name, half = printable(name), _LONGEST_NAME // 2
+    if len(name) > _LONGEST_NAME:
+        name = f"{name[:half]}…{name[-half:]}"
+    return fill(name, _NAME_WIDTH, break_on_hyphens=False)
 
 
 def _plain_ticks(axis: Axis) -> None:
