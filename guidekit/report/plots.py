@@ -248,7 +248,7 @@ def _plain_ticks(axis: Axis) -> None:
 
 def _legend(figure: Figure) -> None:
     """Below the plots, in room that is added for it."""
-    handles = {}
+    handles: dict[str, Any] = {}
     for axes in figure.axes:
         found, labels = axes.get_legend_handles_labels()
         handles |= dict(zip(labels, found, strict=True))

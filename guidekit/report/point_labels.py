@@ -38,7 +38,7 @@ def label_points(axes: Axes, curves: Sequence[Sequence[Point]]) -> None:
     taken = [_around(place_of(point), marker) for point in points]
     for point in filter(lambda point: point.label, points):
         text = axes.text(point.x, point.y, point.label, color=point.colour, fontsize="small")
-        size = text.get_window_extent().size + pixels
+        size = np.add(text.get_window_extent().size, pixels)
         free = [
             (gap, box)
             for gap, box in _candidates(place_of(point), size, pixels)
@@ -49,7 +49,7 @@ def label_points(axes: Axes, curves: Sequence[Sequence[Point]]) -> None:
             continue
         gap, box = min(free, key=lambda found: (found[0], _crossings(found[1], lines)))
         taken.append(box)
-        x, y = axes.transData.inverted().transform((box.min + box.max) / 2)
+        x, y = axes.transData.inverted().transform(box.get_points().mean(0))
         text.set(position=(x, y), horizontalalignment="center", verticalalignment="center")
         if gap > _GAPS[0]:
             leader = {"arrowstyle": "-", "linewidth": 0.4, "shrinkA": 4, "color": point.colour}
