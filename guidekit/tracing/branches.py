@@ -1,5 +1,6 @@
 """Tell a step's branches apart. Hooks give only their names, so `c` and `u` go by convention."""
 
+import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -7,6 +8,8 @@ from guidekit.diffusion.prediction import Prediction
 
 if TYPE_CHECKING:
     from guidekit.sampling.run import Run
+
+_IN_PASSING = re.compile(r"\.predict\d+$")  # made by `step.predict`
 
 
 class Branches:
@@ -19,6 +22,14 @@ class Branches:
         self.roles = {"plain": _role_of_plain(run)}
         if combiner:
             self.roles |= {f"{combiner}.c": "with", f"{combiner}.u": "without"}
+
+    def worth_showing(self, predictions: Mapping[str, Prediction]) -> dict[str, Prediction]:
+        """Calls in passing mostly try out other states. Only the combiner's are part of a mix."""
+        return {
+            name: prediction
+            for name, prediction in predictions.items()
+            if name.startswith(self._prefix) or not _IN_PASSING.search(name)
+        }
 
     def unguided(self, predictions: Mapping[str, Prediction]) -> Prediction | None:
         """What the step would have used with no guidance. The push is measured from it."""

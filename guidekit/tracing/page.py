@@ -114,7 +114,8 @@ def _token(token: Token) -> list[Any]:
         for branch, choices in token.choices.items()
     ]
     text, name = printable(token.text), printable(token.name)
-    return [text, name, token.kind, round(token.push, 2), token.predicted_at, branches]
+    instead_of = token.instead_of and printable(token.instead_of)
+    return [text, name, token.kind, round(token.push, 2), instead_of, token.predicted_at, branches]
 
 
 def _rounded(probability: float | None) -> float | None:

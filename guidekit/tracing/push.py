@@ -20,11 +20,16 @@ _SURE = 0.8  # the share of a token's embedding in x0, above which it is no long
 
 
 class Reading(NamedTuple):
-    """Each is (rows, length): the tokens after a step, their push, and which are no guess."""
+    """The tokens after a step. Each tensor is (rows, length).
+
+    `sure` marks those that are no guess. `drawn` differs from `tokens` where a method put its own
+    token in the place of the one that a masked step drew.
+    """
 
     tokens: Tensor
     push: Tensor
     sure: Tensor
+    drawn: Tensor
 
 
 class PushMeter(Guidance):
@@ -46,10 +51,12 @@ class PushMeter(Guidance):
             step.store["guided"] = prediction.x0
 
     def edit_state(self, step: "Step", state: Tensor, move: Any) -> None:
-        """Note how far the methods have moved the state from where the update put it."""
+        """Note what the methods have done to the state that the move made."""
         if step.process == "continuous":
             unedited = move.mean + move.deviation * step.normal("move", *state.shape[1:])
             step.store["edit"] = state - unedited
+        else:
+            step.store["unedited"] = move.state
 
     def _read(
         self,
@@ -67,14 +74,18 @@ class PushMeter(Guidance):
 
 def _read_masked(step: "Step", guided: Prediction, state: Tensor, unguided: Prediction) -> Reading:
     """log guided(token) − log unguided(token), in the step that wrote the token."""
-    push = step.store.get("push", torch.zeros(state.shape, device=state.device))
-    push = push.where(state == step.x_t, 0)  # a token that is masked again loses its push
+    store, unchanged = step.store, state == step.x_t
+    push = store.get("push", torch.zeros(state.shape, device=state.device))
+    push = push.where(unchanged, 0)  # a token that is masked again loses its push
 
     written = state.gather(1, step.places)
     token = written.clamp(min=0)[..., None]
     gain = (guided.x0.gather(-1, token) - unguided.x0.gather(-1, token)).squeeze(-1)
-    step.store["push"] = put_at_places(step, push, gain.where(written != MASK, 0))
-    return Reading(state, step.store["push"], state != MASK)
+    store["push"] = put_at_places(step, push, gain.where(written != MASK, 0))
+
+    drawn = store.get("drawn", state).where(unchanged, store["unedited"])
+    store["drawn"] = drawn.where(state != MASK, MASK)
+    return Reading(state, store["push"], state != MASK, store["drawn"])
 
 
 def _read_continuous(
@@ -99,7 +110,7 @@ def _read_continuous(
     embeddings = step.model.embeddings[tokens]
     push = (store["shifts"] * embeddings).sum(-1) - store["toward_x0"]
     share = (guided.x0 * embeddings).sum(-1) / embeddings.square().sum(-1)
-    return Reading(tokens, push.where(step.free, 0), (share > _SURE) | step.last)
+    return Reading(tokens, push.where(step.free, 0), (share > _SURE) | step.last, tokens)
 
 
 def put_at_places(step: "Step", whole: Tensor, values: Tensor) -> Tensor:

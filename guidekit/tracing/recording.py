@@ -21,6 +21,7 @@ MOST_TOKENS = 4096  # in all the frames of one text; past that, steps are skippe
 _CHOICES = 4
 _MOST_SLOTS = 16  # every slot is recorded, so with more than these a text gets fewer frames
 _NEVER = -1
+_KEPT = "kept."  # begins the keys of the store's tensors that go into a snapshot
 
 
 @dataclass(frozen=True)
@@ -62,17 +63,17 @@ class Recording:
     ) -> None:
         """Keep each place's latest choices in the store, where they follow `select`."""
         store = step.store
-        predicted_at = store.get("kept.at", torch.full_like(tokens, _NEVER))
+        predicted_at = store.get(_KEPT + "at", torch.full_like(tokens, _NEVER))
         if step.process == "masked":
             predicted_at = predicted_at.where(tokens == step.x_t, _NEVER)
         now = torch.full_like(step.places, step.index)
-        store["kept.at"] = put_at_places(step, predicted_at, now)
+        store[_KEPT + "at"] = put_at_places(step, predicted_at, now)
 
         self._branches_at[step.index] = list(predictions)
         shown = tokens.gather(1, step.places).clamp(min=0)
         for branch, prediction in predictions.items():
             for part, values in _choices(step, prediction, shown).items():
-                key = f"kept.{part}.{branch}"
+                key = f"{_KEPT}{part}.{branch}"
                 blank = values.new_zeros(*tokens.shape, *values.shape[2:])
                 store[key] = put_at_places(step, store.get(key, blank), values)
 
@@ -80,10 +81,10 @@ class Recording:
         store = step.store
         slots = torch.arange(step.slots, device=step.free.device).repeat(step.texts)
         # Since the last snapshot, `select` has moved each row's old slot number along with it.
-        store["kept.parent"], store["slot"] = store.get("slot", slots), slots
+        parents, store["slot"] = store.get("slot", slots), slots
 
-        tensors = {**reading._asdict(), "free": step.free}
-        tensors |= {key.removeprefix("kept."): store[key] for key in store if "kept." in key}
+        kept = {key.removeprefix(_KEPT): store[key] for key in store if key.startswith(_KEPT)}
+        tensors = {**reading._asdict(), **kept, "free": step.free, "parent": parents}
         by_text = {
             name: tensor.unflatten(0, (step.texts, step.slots))[self._texts].cpu()
             for name, tensor in tensors.items()
@@ -110,6 +111,8 @@ class Recording:
 
     def _measured(self, token: Token, row: Mapping[str, list], place: int) -> Token:
         """The token with its push and its choices."""
+        if row["drawn"][place] != row["tokens"][place]:
+            token = replace(token, instead_of=self._speller.name(row["drawn"][place]))
         predicted_at = row["at"][place]
         if predicted_at == _NEVER:
             return token

@@ -21,6 +21,7 @@ class Token:
 
     `text` is what it adds to the text, and `name` is the token by itself. They differ where a
     character takes several tokens. `push` is what guidance has added to its log-probability.
+    `instead_of` names what a masked step had drawn here, if a method then wrote this token.
     `choices` and its own `probabilities` are by branch, as of the step `predicted_at`.
     """
 
@@ -28,6 +29,7 @@ class Token:
     name: str
     kind: Kind
     push: float = 0.0
+    instead_of: str | None = None
     predicted_at: int | None = None
     choices: dict[str, list[Choice]] = field(default_factory=dict, repr=False)
     probabilities: dict[str, float] = field(default_factory=dict, repr=False)

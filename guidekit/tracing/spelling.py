@@ -36,7 +36,7 @@ class Speller:
             ended = ended or token in self._codec.end_tokens
             run_ends = place + 1 == len(tokens) or tokens[place + 1] == MASK
             if token == MASK:
-                text = MASK_SIGN
+                text = " " + MASK_SIGN
             elif token in self._codec.end_tokens:
                 text = END_SIGN
             else:

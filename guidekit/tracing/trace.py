@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from guidekit.sampling.step import Step
     from guidekit.sampling.stream import Sample
 
-_MOST_TOKENS_OF_ATTEMPTS = 2 * MOST_TOKENS  # for one index; past that, the oldest are dropped
+_MOST_TOKENS_OF_ATTEMPTS = 2 * MOST_TOKENS  # in the frames of all the attempts at one text
 
 
 class Trace(PushMeter):
@@ -63,7 +63,8 @@ class Trace(PushMeter):
             return
 
         reading = self._read(step, prediction, state, predictions)
-        self._recording.add(step, reading, {**predictions, GUIDED: prediction})
+        shown = self._branches.worth_showing(predictions) | {GUIDED: prediction}
+        self._recording.add(step, reading, shown)
         if step.last:
             finished, self._recording = self._recording, None
             for text in finished.texts():
@@ -109,7 +110,14 @@ class Trace(PushMeter):
 
 
 def _add_attempt(attempts: dict[int, list[TracedText]], text: TracedText) -> None:
+    """Past the limit, attempts lose steps. Any may be the one chosen, so they are dropped last."""
     kept = attempts.setdefault(text.index, [])
     kept.append(replace(text, attempt=kept[-1].attempt + 1 if kept else 0))
     while len(kept) > 1 and sum(attempt.size for attempt in kept) > _MOST_TOKENS_OF_ATTEMPTS:
-        del kept[0]
+        longest = max(range(len(kept)), key=lambda number: len(kept[number].frames))
+        frames = kept[longest].frames
+        if len(frames) == 1:
+            del kept[0]
+        else:
+            every_second = frames[::-2][::-1]  # counted from the last, which stays
+            kept[longest] = replace(kept[longest], frames=every_second)

@@ -71,14 +71,15 @@ class Watch(PushMeter):
     def _row(self, step: "Step", reading: Reading, text: int) -> tuple[str, Text]:
         """A text's label, and its first slot in colour."""
         row = text * step.slots
-        tokens, pushes, sure = (tensor[row].tolist() for tensor in reading)
+        tokens, pushes, sure, drawn = (tensor[row].tolist() for tensor in reading)
         spelt = self._speller.spell(tokens, step.free[row].tolist(), sure)
         line = Text()
-        for token, push in zip(spelt, pushes, strict=True):
+        for place, token in enumerate(spelt):
             word = token.text.lstrip(" ")
             if line and word != token.text:
                 line.append(" ")
-            line.append(printable(word), _style(token, push))
+            is_swapped = drawn[place] != tokens[place]
+            line.append(printable(word), _FOR if is_swapped else _style(token, pushes[place]))
 
         target = target_of(step, text)
         label = max(target, key=target.__getitem__) if target else step.contexts[row]

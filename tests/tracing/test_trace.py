@@ -158,6 +158,20 @@ def test_the_frames_are_those_of_the_row_that_won(exact_masked, monkeypatch, mos
                 assert token.kind == "written" or token.push == 0
 
 
+def test_a_token_that_a_method_swapped_in_names_the_one_that_was_drawn(exact_masked):
+    class Swap(Guidance):
+        processes = ("masked",)
+
+        def edit_state(self, state):
+            return state.where(state != WORDS.index("she"), WORDS.index("he"))
+
+    trace, _ = traced(exact_masked, guidance=Swap(), order="left", n=8)
+    _, unswapped = traced(exact_masked, guidance=(), order="left", n=8)
+    expected = [[" she" if s.text.startswith("she") else None, None, None] for s in unswapped]
+    assert [[t.instead_of for t in text.frames[-1].tokens] for text in trace.texts] == expected
+    assert {first for first, *_ in expected} == {" she", None}
+
+
 def test_only_the_first_texts_of_the_last_run_are_kept(exact):
     trace = Trace(limit=3)
     for _ in range(2):
@@ -172,10 +186,14 @@ def test_a_text_may_be_made_many_times_and_from_a_later_step(exact, monkeypatch)
     monkeypatch.setattr(loop, "range", lambda *span: range(4, span[-1]), raising=False)
     trace = Trace()
     run = guidekit.sample(model=exact, steps=6, observers=[trace]).run
-    for _ in range(3):
-        loop.denoise(Batch(run, [Plan(0, [1, 0], [-1] * 3)] * 2))
-    assert [(text.index, text.attempt) for text in trace.texts] == [(0, 2), (0, 3), (0, 4), (0, 5)]
-    assert [frame.step for frame in trace.texts[0].frames] == [4, 5]
+
+    def attempts_after(count):
+        loop.denoise(Batch(run, [Plan(0, [1, 0], [-1] * 3)] * count))
+        return {text.attempt: [frame.step for frame in text.frames] for text in trace.texts}
+
+    assert attempts_after(2) == {0: [4, 5], 1: [4, 5]}
+    assert attempts_after(3) == {0: [5], 1: [5], 2: [4, 5], 3: [4, 5], 4: [4, 5]}
+    assert attempts_after(5) == {attempt: [5] for attempt in range(2, 10)}
 
 
 def test_an_empty_trace_says_why(exact):
@@ -193,7 +211,7 @@ def test_a_character_of_several_tokens_is_shown_once(bundled):
     assert "".join(token.name for token in spelt) == r" \xc3\xab\xf0\x9f\x98\x80"
 
     tokens[2] = MASK
-    assert "".join(token.text for token in speller.spell(tokens, flags, flags)) == " \ufffd░😀"
+    assert "".join(token.text for token in speller.spell(tokens, flags, flags)) == " \ufffd ░😀"
 
 
 def test_a_pretrained_network_with_contexts_and_an_end_token(networks):

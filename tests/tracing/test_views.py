@@ -54,13 +54,13 @@ def terminal(capsys, monkeypatch):
 
 def test_into_a_pipe_only_the_texts_are_printed(cli, monkeypatch):
     monkeypatch.setenv("FORCE_COLOR", "1")
-    plain = cli(*QUICK, "--json").stdout
-    assert cli(*QUICK, "--json", "--watch", "--trace", "t.html").output == plain
+    plain = cli(*QUICK, "--json")
+    assert cli(*QUICK, "--json", "--watch", "--trace", "t.html").output == plain.output
 
     cli(*QUICK, "--watch", "--trace", "t.html", "-o", "out.jsonl")
-    assert Path("out.jsonl").read_text() == plain
+    assert Path("out.jsonl").read_text() == plain.stdout
     texts = data_of(Path("t.html").read_text())["texts"]
-    rows = map(json.loads, plain.splitlines())
+    rows = map(json.loads, plain.stdout.splitlines())
     assert [text["final"] for text in texts] == [row["text"] for row in rows]
     assert all(text["attempts"][0]["chosen"] for text in texts)
 

@@ -10,6 +10,7 @@ const TITLES = {
 const ORDER = ["without", "context", "with", undefined];
 const PLAY_SECONDS = 6;
 const LEAST_PUSH = 0.005;
+const TEXTS_IN_SIGHT = 4; // the page opens on a token of one of these
 
 // Strings become text nodes, so nothing in a trace is ever read as markup.
 function element(tag, className, ...children) {
@@ -21,8 +22,8 @@ function element(tag, className, ...children) {
 
 // The data.
 
-function unpackToken([text, name, kind, push, predictedAt, branches]) {
-  return { text, name, kind, push, predictedAt, branches };
+function unpackToken([text, name, kind, push, insteadOf, predictedAt, branches]) {
+  return { text, name, kind, push, insteadOf, predictedAt, branches };
 }
 
 for (const text of trace.texts) {
@@ -36,8 +37,10 @@ for (const text of trace.texts) {
 }
 
 const finalTokens = trace.texts.flatMap((text) =>
-  text.attempt.frames.at(-1).tokens.map((token, place) => ({ text, place, push: token.push })));
-const hardest = finalTokens.reduce((best, token) => (token.push > best.push ? token : best));
+  text.attempt.frames.at(-1).tokens.map((token, place) => ({ ...token, text, place })));
+const hardest = finalTokens
+  .filter((token) => trace.texts.indexOf(token.text) < TEXTS_IN_SIGHT)
+  .reduce((best, token) => (token.push > best.push ? token : best));
 // One outlier should not bleach the rest, nor a weak method look strong.
 const sizes = finalTokens.map((token) => Math.abs(token.push)).sort((a, b) => a - b);
 const fullColour = Math.max(1, Math.ceil(sizes[Math.floor(0.95 * (sizes.length - 1))]));
@@ -53,15 +56,10 @@ function frameOf(attempt) {
   return Math.max(0, attempt.frames.findLastIndex((frame) => progress(attempt, frame) <= wanted));
 }
 
-// The frame in which the push at the selected place grew most, or the last if it never did.
+// The first frame from which the selected place keeps its final token.
 function decisiveFrame() {
   const frames = selectedFrames();
   const last = frames.at(-1).tokens[view.place];
-  if (trace.process === "masked") {
-    const written = frames.findIndex((frame) => frame.step >= last.predictedAt);
-    return last.predictedAt === null ? frames.length - 1 : written;
-  }
-  // The first frame from which the final token stays in place.
   const lastOther = frames.findLastIndex((frame) => frame.tokens[view.place].name !== last.name);
   return lastOther + 1;
 }
@@ -164,7 +162,8 @@ function drawText(text) {
   tokens.forEach((token, place) => {
     const span = element("span", `token ${token.kind}`, token.text.trimStart());
     span.classList.toggle("selected", text === view.text && place === view.place);
-    span.style.background = colour(token.push);
+    span.classList.toggle("swapped", token.insteadOf !== null);
+    if (token.kind !== "mask") span.style.background = colour(token.push);
     span.title = `push ${signed(token.push)}`;
     span.onpointerdown = () => select(text, text.attempt, place);
     text.line.append(token.text.startsWith(" ") ? " " : "", span);
@@ -189,10 +188,10 @@ function choiceRow(name, probability, isShown) {
 function branchColumn([branch, own, choices], token) {
   const title = branch === "guided" ? "After guidance" : TITLES[roleOf(branch)];
   const heading = title ? [title] : ["Branch ", branch];
-  if (choices[0][1] === null) heading.push(" ", element("small", "", "(nearest tokens)"));
   const rows = choices.map(([name, chance]) => choiceRow(name, chance, name === token.name));
   const isListed = choices.some(([name]) => name === token.name);
   if (own !== null && !isListed) rows.push(choiceRow(token.name, own, true));
+  if (choices[0][1] === null) rows.push(element("small", "", "nearest tokens"));
   const column = element("div", "", element("h3", "", ...heading), ...rows);
   column.title = branch;
   return column;
@@ -214,8 +213,10 @@ function whatIsMissing(token) {
 function summary(token) {
   if (token.kind === "given") return "It was given, so nothing was chosen here.";
   if (token.kind === "mask") return "It is still masked.";
-  if (Math.abs(token.push) < LEAST_PUSH) return "Guidance has not pushed it.";
-  return `Guidance has pushed it by ${signed(token.push)} nats.`;
+  const pushed = `Guidance has pushed it by ${signed(token.push)} nats.`;
+  const isPushed = Math.abs(token.push) >= LEAST_PUSH;
+  if (token.insteadOf === null) return isPushed ? pushed : "Guidance has not pushed it.";
+  return `A method wrote it in place of “${token.insteadOf.trim()}”. ${isPushed ? pushed : ""}`;
 }
 
 function choicesOf(token) {
@@ -255,8 +256,9 @@ function draw() {
 }
 
 byId("setup").textContent = trace.setup.join(" · ");
-byId("against").textContent = `against −${fullColour}`;
-byId("toward").textContent = `+${fullColour} nats for`;
+byId("against").textContent = `−${fullColour} against`;
+byId("toward").textContent = `+${fullColour} for`;
+byId("swapped").hidden = !finalTokens.some((token) => token.insteadOf !== null);
 byId("slider").oninput = (event) => {
   pause();
   goTo(Number(event.target.value));
