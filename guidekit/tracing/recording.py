@@ -106,7 +106,7 @@ class Recording:
             spelt = self._speller.spell(row["tokens"], row["free"], row["sure"])
             tokens = [self._measured(token, row, place) for place, token in enumerate(spelt)]
             frames.append(Frame(snapshot.step, snapshot.weight, slot, tokens))
-            slot = row["parent"]
+            slot = int(snapshot.tensors["parent"][text, slot])
         return frames[::-1]
 
     def _measured(self, token: Token, row: Mapping[str, list], place: int) -> Token:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 _FOR, _HARD_FOR, _AGAINST = "dark_orange", "bold reverse dark_orange", "dodger_blue1"
 _SOME_NATS, _MANY_NATS = 0.3, 1.5
 _KIND_STYLES = {"given": "underline", "mask": "dim", "guess": "dim", "end": "dim"}
+_KEY = f"[dim]guidance pushed:[/] [{_FOR}]for[/], [{_HARD_FOR}]hard for[/], [{_AGAINST}]against[/]"
 _OTHER_LINES = 4  # the heading, the count of hidden texts, the key, and one for the cursor
 _LABEL_WIDTH = 16
 
@@ -108,8 +109,7 @@ class _View:
         lines = [Text(self.heading, "bold"), *self._texts(console, width)]
         if self.hidden:
             lines.append(Text(f"and {self.hidden:,} more in this batch", "dim"))
-        key = [("for", _FOR), " ", ("hard for", _HARD_FOR), " ", ("against", _AGAINST)]
-        lines.append(Text.assemble(("guidance pushed: ", "dim"), *key))
+        lines.append(Text.from_markup(_KEY))
         for line in lines:
             line.truncate(width, overflow="ellipsis")
             yield line
