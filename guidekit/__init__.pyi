@@ -14,7 +14,7 @@ from .evaluation.measure import Judged as Judged
 from .evaluation.measure import Measure as Measure
 from .models.classifier_loading import load_classifier as load_classifier
 from .models.hub.source import Source as Source
-from .models.judge import load_judge as load_judge
+from .models.judges.loading import load_judge as load_judge
 from .models.language import load_language_model as load_language_model
 from .models.loading import load_model as load_model
 from .models.model import Model as Model
@@ -27,16 +27,19 @@ from .plugin.family import Family as Family
 from .plugin.options import option as option
 from .plugin.registry import list_plugins as list_plugins
 from .plugin.scaffold import new_plugin as new_plugin
+from .rewriting.rewrite import rewrite as rewrite
 from .sampling.branch import Branch as Branch
+from .sampling.gaps import Free as Free
 from .sampling.run import Run as Run
 from .sampling.sample import sample as sample
 from .sampling.step import Step as Step
 from .sampling.stream import Sample as Sample
 from .support.errors import GuidekitError as GuidekitError
+from .support.labels import label_key as label_key
 from .support.labels import target_vector as target_vector
+from .tracing.trace import Trace as Trace
 from .training.classifier import train_classifier as train_classifier
 from .training.judge import train_judge as train_judge
 from .training.train import train as train
 
 __version__: str
-from .support.labels import label_key as label_key

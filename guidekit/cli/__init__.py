@@ -21,6 +21,7 @@ from guidekit.cli import (
     new_plugin,
     plugins,
     prepare,
+    rewrite,
     sample,
     train,
     train_classifier,
@@ -32,6 +33,7 @@ from guidekit.support.terminal import printable
 
 _COMMANDS = (
     sample,
+    rewrite,
     compare,
     evaluate,
     plugins,
@@ -46,6 +48,7 @@ _COMMANDS = (
 )
 _LESS_MEMORY = {
     "sample": "lower --batch-size",
+    "rewrite": "lower --batch-size",
     "compare": "lower --batch-size",
     "train": "lower --batch-tokens",
     "train-classifier": "lower batch_tokens in --config",

@@ -72,7 +72,18 @@ seed = click.option("--seed", type=int, metavar="N", help="0 unless given.")
 config = click.option("--config", metavar="FILE.toml", help="Options of the model and training.")
 
 labels = click.option(
-    "--labels", metavar="a,b,c", help="Names for the judge's outputs, in their order."
+    "--labels",
+    metavar="a,b,c",
+    help="Names for the judge's outputs in their order, or an entailment model's classes.",
+)
+rewriting = together(
+    click.option(
+        "--strength",
+        type=float,
+        metavar="0..1",
+        help="The share of the words that may change: 0.5.",
+    ),
+    click.option("--candidates", type=int, metavar="N", help="Edits to choose among: 8."),
 )
 
 # What every command that reads a table has.

@@ -15,6 +15,8 @@ steering = flags.together(
     click.option("--scale", type=float, metavar="S", help="The first method's scale."),
     click.option("--schedule", metavar="SPEC", help="Shapes the guidance over the steps."),
     click.option("--mask-last", metavar="20|10%", help="No guidance in the last steps."),
+    flags.judge,
+    flags.labels,
 )
 
 

@@ -47,6 +47,15 @@ def read_contexts(source: PathLike, reading: Reading) -> Iterator[tuple[str, str
             yield where, context
 
 
+def read_texts(source: PathLike, reading: Reading) -> Iterator[tuple[str, str]]:
+    """Each row's location, and its text as it was typed, which may be empty."""
+    with Source(source, reading).open() as table:
+        keys = choosing.text_columns(table, reading)
+        for where, record in table:
+            parts = [cells.checked_text(record.get(key), where) for key in keys]
+            yield where, " ".join(filter(None, parts))
+
+
 def texts_and_targets(table: Table, reading: Reading) -> Iterator[tuple[str, str, Target | None]]:
     """Each row's location, text and target. Either every row has a target, or none has."""
     keys = choosing.text_columns(table, reading)

@@ -3,14 +3,15 @@
 import hashlib
 import shutil
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from guidekit.data.options import Reading
 from guidekit.data.reading import Row, Rows, Sources, source_list
-from guidekit.models.judge import Judge, load_judge
+from guidekit.models.judges.base import Judge
+from guidekit.models.judges.loading import JudgeSource, Labels, load_judge
 from guidekit.support import files
 from guidekit.support.distributed import shared_out, writes
 from guidekit.support.errors import GuidekitError
@@ -31,8 +32,8 @@ def label(
     inputs: Sources,
     output: files.PathLike,
     *,
-    judge: files.PathLike = "builtin",
-    labels: str | Sequence[str] | None = None,
+    judge: JudgeSource = "builtin",
+    labels: Labels = None,
     split_sentences: bool = False,
     device: str = "auto",
     precision: str = "auto",

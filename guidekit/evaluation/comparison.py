@@ -14,7 +14,7 @@ from guidekit.evaluation.repeat import write_repeat
 from guidekit.evaluation.results import summarise
 from guidekit.evaluation.scoring import Scorer
 from guidekit.evaluation.spec import read_spec
-from guidekit.models.judge import load_judge
+from guidekit.models.judges.loading import load_judge
 from guidekit.plugin.registry import Registry
 from guidekit.report.writing import write_report
 from guidekit.support import files

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -14,7 +14,8 @@ from guidekit.data.table import Table
 from guidekit.evaluation.measure import estimate
 from guidekit.evaluation.scoring import MOST_ROWS, Scorer
 from guidekit.evaluation.words import without_markers
-from guidekit.models.judge import Judge, load_judge
+from guidekit.models.judges.base import Judge
+from guidekit.models.judges.loading import JudgeSource, Labels, load_judge
 from guidekit.plugin.registry import PluginFiles, Registry, Spec
 from guidekit.sampling.stream import Sample
 from guidekit.support.errors import GuidekitError, brief
@@ -34,8 +35,8 @@ class _Row(NamedTuple):
 def evaluate(
     samples: Texts,
     *,
-    judge: PathLike = "builtin",
-    labels: str | Sequence[str] | None = None,
+    judge: JudgeSource = "builtin",
+    labels: Labels = None,
     metrics: Spec | Iterable[Spec] = (),
     plugins: PluginFiles = (),
     device: str = "auto",

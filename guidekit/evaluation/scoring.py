@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from guidekit.evaluation.measure import Judged, Measure, NoTargetsError
-from guidekit.models.judge import Judge
+from guidekit.models.judges.base import Judge
 from guidekit.plugin.about import About
 from guidekit.plugin.base import Metric
 from guidekit.plugin.registry import Registry, Spec

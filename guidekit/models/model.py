@@ -115,6 +115,10 @@ class Model(ABC):
         """The modules whose linear layers do most of the work, and so are worth int8."""
         return [*blocks_of(self.network)]
 
+    def use_cuda_graphs(self) -> None:
+        """From now on, replay each pass that needs no gradients."""
+        raise GuidekitError("--cuda-graphs is for the continuous process")
+
     @cached_property
     def digest(self) -> str:
         """Tells these weights from any others."""

@@ -24,11 +24,15 @@ class Window:
         return self.inputs["input_ids"]
 
 
-def even_windows(tokenizer: Any, texts: Sequence[str], limit: int) -> list[Window]:
-    """The fewest equal windows that cover each text, each with the start and end marks."""
+def even_windows(
+    tokenizer: Any, texts: Sequence[str], limit: int, second: str | None = None
+) -> list[Window]:
+    """The fewest equal windows that cover each text, each with the marks and any `second` text."""
     if not texts:
         return []
-    encoded = dict(tokenizer(list(texts), return_special_tokens_mask=True, verbose=False))
+    seconds = None if second is None else [second] * len(texts)
+    encoded = dict(tokenizer(list(texts), seconds, return_special_tokens_mask=True, verbose=False))
+    second_size = len(tokenizer.encode(second, add_special_tokens=False)) if second else 0
     windows = []
     for text, is_mark in enumerate(encoded.pop("special_tokens_mask")):
         inputs = {name: rows[text] for name, rows in encoded.items()}
@@ -37,8 +41,15 @@ def even_windows(tokenizer: Any, texts: Sequence[str], limit: int) -> list[Windo
         elif len(is_mark) <= limit:
             windows.append(Window(text, inputs, 1))
         else:
-            windows.extend(_split(text, inputs, is_mark, limit))
+            windows.extend(_split(text, inputs, _with_last_marked(is_mark, second_size), limit))
     return windows
+
+
+def _with_last_marked(is_mark: list[int], count: int) -> list[int]:
+    """The last `count` words as marks too, so that every window keeps them."""
+    words = [place for place, marked in enumerate(is_mark) if not marked]
+    last = set(words[len(words) - count :])
+    return [marked or place in last for place, marked in enumerate(is_mark)]
 
 
 def _split(

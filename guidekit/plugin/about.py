@@ -9,10 +9,10 @@ class About:
     """A `headline` measure is in the main table, as is any that has no `About`.
 
     `role` puts it into the figures: a loss is plotted against the scale, and the first loss
-    against the first measures of fluency and of variety.
+    against the first measures of fluency, of variety and of similarity.
     """
 
     title: str
     meaning: str = ""
     headline: bool = True
-    role: Literal["loss", "fluency", "variety"] | None = None
+    role: Literal["loss", "fluency", "variety", "similarity"] | None = None

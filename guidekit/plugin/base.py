@@ -1,7 +1,7 @@
 """The base classes of plugins. A plugin's typed fields are its options."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 from guidekit.plugin.about import About
 from guidekit.plugin.options import Options
@@ -48,10 +48,14 @@ class Plugin(Options):
 
 
 class Guidance(Plugin):
-    """A guidance method. Its methods that are named as sampling hooks are called by the loop."""
+    """A guidance method. Its methods that are named as sampling hooks are called by the loop.
+
+    `judge_use` says whether it can steer by `run.judge`, or cannot steer without a judge.
+    """
 
     abstract = True
     processes: ClassVar[tuple[str, ...]] = ("continuous",)
+    judge_use: ClassVar[Literal["optional", "required"] | None] = None
 
 
 class Schedule(Plugin):

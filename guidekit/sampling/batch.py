@@ -26,8 +26,9 @@ class Batch:
 
     def __init__(self, run: Run, plans: Sequence[Plan]) -> None:
         self.run, self.process, device = run, run.model.process, run.model.device
-        self.levels = self.process.levels(run.settings, plans[0].free_count)
+        self.levels = run.levels_for(plans[0].free_count)
         self.keys = noise.row_keys(run.settings.seed, [p.index for p in plans], run.slots, device)
+        self.keys ^= torch.tensor([[plan.variant] for plan in plans], device=device)
         self.stores: list[dict[str, Any]] = [{} for _ in run.plugins]
         self.passes: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(len(plans), int))
         self.caller: Call | None = None
@@ -44,7 +45,10 @@ class Batch:
 
         rows = [plan for plan in plans for _ in range(run.slots)]
         tokens = torch.tensor([row.tokens for row in rows], device=device)
-        step.condition = torch.tensor([row.target for row in rows], device=device).float()
+        step.target = torch.tensor([row.target for row in rows], device=device).float()
+        step.condition = step.target
+        if run.labels_are_the_judges:
+            step.condition = torch.zeros(len(rows), len(run.model.labels), device=device)
         step.contexts = [row.context for row in rows]
         step.known = tokens if run.layout else None
         step.free = tokens < 0
@@ -74,10 +78,11 @@ class Batch:
         step.slots = slots.shape[1]
         step.contexts = [context for context in contexts for _ in range(step.slots)]
         self.keys = self.keys[:, : step.slots]  # noise stays with the slot, so that copies part
-        for name in ("x_t", "previous", "condition", "known", "free", "places", "changing"):
+        for name in ("x_t", "previous", "target", "condition", "known", "free"):
             if (tensor := getattr(step, name)) is not None:
                 setattr(step, name, tensor[rows])
         self.places = self.places.take(rows)
+        step.places, step.changing = self.places.index, self.places.changing
         for store in self.stores:
             by_row = {k: v for k, v in store.items() if isinstance(v, Tensor) and v.ndim}
             store |= {name: tensor[rows] for name, tensor in by_row.items()}

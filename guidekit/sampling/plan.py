@@ -1,13 +1,12 @@
 """What is settled before a text is denoised: its target, context, length and given tokens."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import islice
 
 import numpy as np
 
-from guidekit.models.statistics import clear_targets
 from guidekit.sampling.noise import key
 from guidekit.sampling.requests import Requests
 from guidekit.sampling.run import Run
@@ -18,12 +17,18 @@ _CHECKED_FIRST = 1000  # plans of one context that are enough to meet its longes
 
 @dataclass(frozen=True)
 class Plan:
-    """`tokens` are negative where free. `target` is empty for a model with no labels."""
+    """`tokens` are negative where free. `target` is empty if there are no labels.
+
+    `typed` has the text of each run of given tokens. Plans of one text differ in their noise if
+    they differ in `variant`.
+    """
 
     index: int
     target: list[float]
     tokens: list[int]
     context: str = ""
+    typed: Sequence[str] = ()
+    variant: int = 0
 
     @property
     def free_count(self) -> int:
@@ -33,17 +38,15 @@ class Plan:
 def plans(run: Run, requests: Requests) -> Iterator[Plan]:
     """Each text's plan. A context that leaves its text no room is refused at once."""
     model = run.model
-    choices_for = cache(
-        lambda label: clear_targets(model.statistics, model.labels, label, run.unit)
-    )
+    choices_for = cache(lambda label: requests.labels.vectors_for(label, run.unit))
 
     def plan(index: int) -> Plan:
         target = requests.target(index)
         if isinstance(target, str):
             choices = choices_for(target)
-            target = choices[_rng(run, index, "target").integers(len(choices))]
+            target = choices[plan_rng(run, index, "target").integers(len(choices))]
 
-        rng = _rng(run, index, "tokens")
+        rng = plan_rng(run, index, "tokens")
         tokens = run.layout(rng) if run.layout else [-1] * run.draw_length(rng)
 
         location, context = requests.context(index)
@@ -52,7 +55,7 @@ def plans(run: Run, requests: Requests) -> Iterator[Plan]:
                 model.check_room(context, len(tokens))
         except GuidekitError as error:
             raise GuidekitError(f"{location}: {error}" if location else str(error)) from None
-        return Plan(index, list(target), tokens, context)
+        return Plan(index, list(target), tokens, context, run.typed)
 
     if run.has_context:
         for index in islice(range(requests.count), max(len(requests.contexts), _CHECKED_FIRST)):
@@ -60,5 +63,5 @@ def plans(run: Run, requests: Requests) -> Iterator[Plan]:
     return map(plan, range(requests.count))
 
 
-def _rng(run: Run, index: int, use: str) -> np.random.Generator:
+def plan_rng(run: Run, index: int, use: str) -> np.random.Generator:
     return np.random.default_rng(key(run.settings.seed, index, use) % 2**64)

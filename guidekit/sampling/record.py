@@ -45,6 +45,12 @@ def recorded_rows(source: Any, field: str) -> Any:
     return unrecorded(f"a stream or a long list of {field}s", remedy)
 
 
+def recorded_judge(judge: Any) -> Any:
+    if judge is None or isinstance(judge, str | PathLike):
+        return judge and fspath(judge)
+    return unrecorded("a function or a loaded judge", "give it again")
+
+
 def recorded_target(target: Any) -> Any:
     return None if target is None else _plain(target)
 

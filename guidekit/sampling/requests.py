@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import islice
+from itertools import chain, islice
 from os import PathLike
 from typing import Any
 
@@ -10,8 +10,10 @@ import numpy as np
 
 from guidekit.data.columns import read_contexts, read_targets
 from guidekit.data.options import Reading
+from guidekit.models.judges.base import Judge
 from guidekit.models.model import Model
 from guidekit.sampling.settings import MOST_TEXTS, Settings
+from guidekit.sampling.targets import TargetLabels
 from guidekit.support.errors import GuidekitError, brief
 
 Target = str | Mapping[str, float]
@@ -32,12 +34,15 @@ class Requests:
         targets: Targets | None = None,
         contexts: Contexts | None = None,
         reading: Reading | None = None,
+        judge: Judge | None = None,
     ) -> None:
         if target is not None and targets is not None:
             raise GuidekitError("give one target or a list of targets, not both")
         if settings.context is not None and contexts is not None:
             raise GuidekitError("give one context or a list of contexts, not both")
-        self._model, n, reading = model, settings.n, reading or Reading()
+        self._model, self._judge = model, judge
+        n, reading = settings.n, reading or Reading()
+        self.labels = TargetLabels.for_no_target(model, judge)
 
         # Both kinds of row come round again if there are more texts than rows.
         self._bare_labels: dict[int, str] = {}
@@ -47,7 +52,7 @@ class Requests:
         elif target is not None:
             self._vectors = self._parsed([("the target", target)])
         else:
-            self._vectors = self._parsed([("the label", label) for label in model.labels])
+            self._vectors = self._vectorised(("the label", name) for name in self.labels.names)
 
         self.contexts: list[tuple[str, str]] = []
         if contexts is not None:
@@ -64,10 +69,8 @@ class Requests:
         elif settings.context is not None:
             self.contexts = [("", checked_context(settings.context, "--context"))]
 
-        labels_in_turn = target is None and model.labels
-        self.count = n or (
-            _TEXTS_PER_LABEL * len(model.labels) if labels_in_turn else _TEXTS_PER_TARGET
-        )
+        in_turn = len(self.labels.names) if target is None else 0
+        self.count = n or (_TEXTS_PER_LABEL * in_turn if in_turn > 1 else _TEXTS_PER_TARGET)
 
     def target(self, index: int) -> str | list[float]:
         """A bare label, or a vector."""
@@ -81,12 +84,20 @@ class Requests:
         return self.contexts[index % len(self.contexts)] if self.contexts else ("", "")
 
     def _parsed(self, rows: Iterable[tuple[str, Any]]) -> np.ndarray:
+        """The first row settles whose labels the targets name."""
+        rest = iter(rows)
+        first = list(islice(rest, 1))
+        if first:
+            self.labels = TargetLabels.for_target(self._model, self._judge, *first[0])
+        return self._vectorised(chain(first, rest))
+
+    def _vectorised(self, rows: Iterable[tuple[str, Any]]) -> np.ndarray:
         """An array keeps a long list small. A bare label's row is zeros, with its name apart."""
-        labels = len(self._model.labels)
+        labels = len(self.labels.names)
 
         def vectors() -> Iterator[list[float]]:
             for row, (where, target) in enumerate(rows):
-                parsed = self._model.parse_target(target, where)
+                parsed = self.labels.parse(target, where)
                 if isinstance(parsed, str):
                     self._bare_labels[row] = parsed
                     parsed = [0.0] * labels

@@ -1,5 +1,6 @@
 """One run of the sampler: a model, settings, and the plugins that were chosen."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
@@ -8,6 +9,8 @@ import torch
 from torch import Tensor
 
 from guidekit.diffusion.continuous.update import UpdateRule
+from guidekit.diffusion.level import Level
+from guidekit.models.judges.base import Judge
 from guidekit.models.loading import load_model
 from guidekit.models.model import Model
 from guidekit.plugin.base import Order, Plugin
@@ -26,6 +29,7 @@ class Run:
     """What the `start` hook sees. `settings` have the model's defaults filled in.
 
     `levels` are those of a text of usual length, since a masked model's steps follow the length.
+    `labels` names the entries of a target. `judge` is the one that the user gave, if any.
     """
 
     order: CheckedOrder
@@ -39,12 +43,17 @@ class Run:
         order: Order | None = None,
         update: UpdateRule | None = None,
         has_context: bool = False,
+        judge: Judge | None = None,
+        labels_are_the_judges: bool = False,
         registry: Registry | None = None,
         trust_remote_code: bool = False,
     ) -> None:
         self.model, self.plugins, self.update = model, plugins, update
         self.process = model.process.name
         self.has_context = has_context
+        self.judge, self.labels_are_the_judges = judge, labels_are_the_judges
+        self.labels = judge.labels if judge and labels_are_the_judges else model.labels
+        self._share_of_steps = 1.0
         self._registry, self._trust_remote_code = registry, trust_remote_code
         self.all_plugins = [*plugins, *filter(None, [order])]
         for plugin in self.all_plugins:
@@ -58,12 +67,14 @@ class Run:
         self.temperature = self.settings.temperature
         if (settings.length or 0) > model.max_length:
             raise GuidekitError(f"length is over the model's limit of {model.max_length:,} tokens")
-        self.levels = model.process.levels(self.settings, settings.length or self._usual_length())
+        self.levels = self.levels_for(settings.length or self._usual_length())
         self.bf16 = uses_bf16(model.device, settings.precision)
         if model.embeddings.dtype == torch.bfloat16 and not self.bf16:
             raise GuidekitError(f"{model.name} was loaded in bf16; give precision bf16 here too")
         if should_compile(model.device, settings.compile):
             model.compile()
+        if settings.cuda_graphs:
+            model.use_cuda_graphs()
 
         self.slots = 1
         self.predicts_everywhere = False
@@ -106,6 +117,10 @@ class Run:
             raise GuidekitError("another plugin gives tokens already")
         self.layout, self.allowed, self.typed = layout, allowed, typed
 
+    def shorten(self, share: float) -> None:
+        """Take only this share of the steps, where their number does not follow the text."""
+        self._share_of_steps = share
+
     def draw_length(self, rng: np.random.Generator, least: int = 1) -> int:
         """The length that was asked for, or that of a real text of at least `least` tokens."""
         if self.settings.length:
@@ -142,7 +157,7 @@ class Run:
     @property
     def own_target(self) -> dict[str, float] | None:
         """The plugins' own targets, evenly mixed, if nothing steers by the text's."""
-        label_is_used = self.model.labels and not self.withholds_label
+        label_is_used = self.labels and not (self.withholds_label or self.labels_are_the_judges)
         if label_is_used or not self._steered_by or None in self._steered_by:
             return None
         mixed: dict[str, float] = {}
@@ -150,6 +165,14 @@ class Run:
             for label, weight in target.items():
                 mixed[label] = mixed.get(label, 0) + weight / len(self._steered_by)
         return mixed
+
+    def levels_for(self, free: int) -> list[Level]:
+        """The levels of a text with this many tokens to write."""
+        settings = self.settings
+        if settings.steps and self._share_of_steps < 1:
+            steps = max(1, math.ceil(settings.steps * self._share_of_steps))
+            settings = replace(settings, steps=steps)
+        return self.model.process.levels(settings, free)
 
     def allowed_tokens(self, known: Tensor) -> Tensor | None:
         """For entries of `step.known`, a (..., vocabulary) mask of what each place may hold."""

@@ -1,7 +1,9 @@
 """`sample`: from a user's arguments to a stream of texts."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from os import PathLike
 from typing import Any
 
 from guidekit import __version__
@@ -9,30 +11,49 @@ from guidekit.data.options import Reading
 from guidekit.diffusion.continuous.process import Continuous
 from guidekit.diffusion.continuous.update import UpdateRule
 from guidekit.diffusion.masked.process import Masked
+from guidekit.models.judges.base import Judge
+from guidekit.models.judges.loading import JudgeSource, Labels, load_judge
 from guidekit.models.loading import load_model
 from guidekit.models.model import Model
 from guidekit.plugin.base import Guidance, Order, Plugin, Schedule
 from guidekit.plugin.registry import PluginFiles, Registry, Spec, as_registry
 from guidekit.sampling import record
 from guidekit.sampling.dispatch import as_observer
-from guidekit.sampling.plan import plans
+from guidekit.sampling.plan import Plan, plans
 from guidekit.sampling.requests import Contexts, Requests, Target, Targets
 from guidekit.sampling.run import Run
 from guidekit.sampling.settings import Settings
 from guidekit.sampling.stream import Sample, stream
 from guidekit.support import files, formats
 from guidekit.support.distributed import shared_out
-from guidekit.support.errors import GuidekitError
+from guidekit.support.errors import GuidekitError, listing
+from guidekit.tracing.viewing import Viewing
+
+Maker = Callable[[Iterator[Plan]], Iterator[Sample]]
 
 
 @dataclass
 class Samples(Iterator[Sample]):
     """Texts in their order, each made when it is asked for. `total` says how many will come."""
 
-    _samples: Iterator[Sample]
-    total: int
-    settings: dict[str, Any]
     run: Run
+    requests: Requests
+    settings: dict[str, Any]
+    _plans: Iterator[Plan]
+    _make: Maker
+    _viewing: Viewing
+
+    @property
+    def total(self) -> int:
+        return self.requests.count
+
+    def made_by(self, make: Maker) -> "Samples":
+        """The same run, with another way from its plans to its texts."""
+        return replace(self, _make=make)
+
+    @cached_property
+    def _samples(self) -> Iterator[Sample]:
+        return self._viewing.follow(shared_out(self._plans, self._make), self.total)
 
     def __next__(self) -> Sample:
         return next(self._samples)
@@ -48,6 +69,8 @@ def sample(
     scale: float | None = None,
     schedule: Spec | None = None,
     mask_last: int | str | None = None,
+    judge: JudgeSource | None = None,
+    labels: Labels = None,
     order: Spec | None = None,
     targets: Targets | None = None,
     contexts: Contexts | None = None,
@@ -55,6 +78,8 @@ def sample(
     template: str | None = None,
     plugins: PluginFiles | Registry = (),
     observers: Iterable[Guidance | Callable[..., None]] = (),
+    watch: bool = False,
+    trace: files.PathLike | None = None,
     device: str = "auto",
     update: UpdateRule | None = None,
     digests: Mapping[str, str] | None = None,
@@ -68,10 +93,12 @@ def sample(
     checked before this returns.
     """
     specs = files.as_list(guidance)
-    record.refuse_unrecorded(*specs, schedule, order, family, targets, contexts, update)
+    record.refuse_unrecorded(*specs, schedule, order, family, targets, contexts, update, judge)
     reading = Reading.take(settings, "sample")
     checked = Settings.create(settings, "sample")
     registry = as_registry(plugins)
+    viewing = Viewing(watch, trace)
+    observers = [*observers, *viewing.observers]
 
     # Mistakes in the plugins' options are found before a model is downloaded.
     _methods(registry, specs, scale, process="")
@@ -97,22 +124,29 @@ def sample(
     if ordering is None and (default := loaded.defaults(loaded.unit).get("order")):
         ordering = registry.create(default, Order)
 
-    requests = Requests(loaded, checked, target, targets, contexts, reading)
+    scorer = _judge(judge, labels, loaded)
+    requests = Requests(loaded, checked, target, targets, contexts, reading, scorer)
+    all_plugins = [*methods, *filter(None, [shape]), *implied, *map(as_observer, observers)]
     run = Run(
         loaded,
         checked,
-        [*methods, *filter(None, [shape]), *implied, *map(as_observer, observers)],
+        all_plugins,
         order=ordering,
         update=update,
         has_context=bool(requests.contexts),
+        judge=scorer,
+        labels_are_the_judges=requests.labels.judge is not None,
         registry=registry,
         trust_remote_code=trust_remote_code,
     )
+    _check_judge_is_read(run, methods, registry)
     planned = plans(run, requests)
 
     origins = {registry.origins.get(type(plugin)) for plugin in run.all_plugins}
     plugin_files = [file for file in registry.files if file in origins]
     found = {loaded.name: loaded.digest} | record.file_digests(targets, contexts, *plugin_files)
+    if scorer and isinstance(judge, str | PathLike):
+        found[f"the judge {scorer.name}"] = scorer.digest
     record.check_digests(digests or {}, found)
     # Trust in a repository's code is never recorded: a row from elsewhere must not grant it.
     arguments = {
@@ -121,6 +155,8 @@ def sample(
         "guidance": [record.recorded_plugin(method, registry) for method in methods],
         "schedule": shape and record.recorded_plugin(shape, registry),
         "mask_last": mask_last,
+        "judge": record.recorded_judge(judge),
+        "labels": labels if labels is None or isinstance(labels, str) else list(labels),
         "order": ordering and record.recorded_plugin(ordering, registry),
         "target": record.recorded_target(target),
         "targets": record.recorded_rows(targets, "target"),
@@ -140,8 +176,28 @@ def sample(
         "weights": loaded.digest,
         "arguments": {name: value for name, value in arguments.items() if value is not None},
     }
-    samples = shared_out(planned, lambda own: stream(run, own, about))
-    return Samples(samples, requests.count, about, run)
+    return Samples(run, requests, about, planned, partial(stream, run, settings=about), viewing)
+
+
+def _judge(judge: JudgeSource | None, labels: Labels, model: Model) -> Judge | None:
+    if judge is None and labels is None:
+        return None
+    return load_judge(
+        "builtin" if judge is None else judge, labels=labels, device=str(model.device)
+    )
+
+
+def _check_judge_is_read(run: Run, methods: list[Guidance], registry: Registry) -> None:
+    """Unless the run is unconditional on purpose, or follows a context, a judge must steer it."""
+    is_read = any(getattr(plugin, "judge_use", None) for plugin in run.plugins)
+    only_names_targets = run.labels_are_the_judges and (run.withholding or run.has_context)
+    if run.judge is None or is_read or only_names_targets:
+        return
+    able = sorted(name for name, cls in registry.of_kind(Guidance).items() if cls.judge_use)
+    given = " and ".join(method.name for method in methods) or "plain conditioning"
+    raise GuidekitError(
+        f"{given} cannot steer by the judge {run.judge.name}; methods that can: {listing(able)}"
+    )
 
 
 def _methods(

@@ -1,5 +1,7 @@
 """What a plugin sees of a batch at one step."""
 
+from collections.abc import Sequence
+from copy import copy
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -29,7 +31,8 @@ class Step:
 
     # One entry a row.
     slots: int
-    condition: Tensor  # (rows, labels) targets
+    target: Tensor  # (rows, labels), over `run.labels`
+    condition: Tensor  # the same over the model's labels, or zeros if those are the judge's
     contexts: list[str]  # empty strings where there is none
     known: Tensor | None  # (rows, length) given tokens, negative where free
     free: Tensor  # (rows, length), True where no token is given
@@ -51,6 +54,7 @@ class Step:
         self._batch = batch
         self.run = batch.run
         self.model = batch.run.model
+        self._draw = 0
 
     def scale(self, scale: float) -> float:
         """This step's scale, for a method that is plain conditioning at 1: 1 + (scale − 1)·f."""
@@ -58,19 +62,25 @@ class Step:
 
     def normal(self, use: str, *shape: int) -> Tensor:
         """(rows, *shape) draws, fixed by the seed, the text, the slot, the step and `use`."""
-        return noise.normal(self._batch.keys, noise.key(self.index, use), shape)
+        return noise.normal(self._batch.keys, self._stream(use), shape)
 
     def uniform(self, use: str, *shape: int) -> Tensor:
         """As `normal`, between 0 and 1."""
-        return noise.uniform(self._batch.keys, noise.key(self.index, use), shape)
+        return noise.uniform(self._batch.keys, self._stream(use), shape)
 
     def gumbel(self, use: str, *shape: int) -> Tensor:
         """(rows, places, *shape) draws in float64, each fixed by its position in the text too."""
-        return noise.gumbel(self._batch.keys, noise.key(self.index, use), self.places, shape)
+        return noise.gumbel(self._batch.keys, self._stream(use), self.places, shape)
 
     def predict(self, branch: Branch, x_t: Tensor | None = None) -> Prediction:
         """Call the denoiser now: on another state, or with gradients."""
         return self._batch.predictor.predict_now(branch, x_t)
+
+    def redraw(self, prediction: Prediction, number: int) -> Tensor:
+        """Another next state that this prediction could lead to. Number 0 is the loop's own."""
+        other, process = copy(self), self.model.process
+        other._draw = number
+        return process.hold_state(other, *process.move(other, prediction))
 
     def tokens(self, prediction: Prediction, state: Tensor) -> Tensor:
         """The best guess of each row's (rows, length) finished text.
@@ -79,6 +89,10 @@ class Step:
         """
         return self.model.process.read_tokens(self, prediction, state)
 
-    def count_pass(self, network: str) -> None:
-        """Add one pass of a plugin's own network, over all rows, to the cost."""
-        self._batch.passes[network] += self.slots
+    def count_pass(self, network: str, rows: Sequence[int] | None = None) -> None:
+        """Add one pass of a plugin's own network to the cost: for all rows, or each of these."""
+        for row in range(len(self.x_t)) if rows is None else rows:
+            self._batch.passes[network][row // self.slots] += 1
+
+    def _stream(self, use: str) -> int:
+        return noise.key(self.index, f"{use}, draw {self._draw}" if self._draw else use)

@@ -19,7 +19,8 @@ _WINDOW = 32  # batches' worth of plans that are held, to find texts of equal le
 class Sample:
     """A generated text. `passes` is its cost by network, and `settings` is what made it.
 
-    `target` is None if nothing steered it toward labels, and `context` if it had none.
+    `target` is None if nothing steered it toward labels, and `context` if it had none. `source` is
+    the text that it is a rewrite of.
     """
 
     text: str
@@ -29,13 +30,12 @@ class Sample:
     passes: dict[str, int] = field(repr=False)
     settings: Mapping[str, Any] = field(repr=False)
     context: str | None = None
+    source: str | None = None
 
     def record(self) -> dict[str, Any]:
         """The sample as a row of JSON Lines."""
-        row = dict(vars(self))
-        if self.context is None:
-            del row["context"]
-        return row
+        absent = [name for name in ("context", "source") if getattr(self, name) is None]
+        return {name: value for name, value in vars(self).items() if name not in absent}
 
 
 def stream(run: Run, plans: Iterator[Plan], settings: Mapping[str, Any]) -> Iterator[Sample]:
@@ -44,15 +44,19 @@ def stream(run: Run, plans: Iterator[Plan], settings: Mapping[str, Any]) -> Iter
         waiting: dict[tuple[int, int], list[Plan]] = defaultdict(list)
         for plan in window:
             waiting[_shape(plan)].append(plan)
-        done: dict[int, Sample] = {}
+        done: dict[tuple[int, int], Sample] = {}
         for plan in window:
-            if plan.index not in done:
+            if _name(plan) not in done:
                 alike = waiting[_shape(plan)]
                 fitting = run.model.process.most_texts(run, *_shape(plan)) or size
                 batch = alike[: min(size, fitting)]
                 del alike[: len(batch)]
-                done |= {sample.index: sample for sample in _sampled(run, batch, settings)}
-            yield done.pop(plan.index)
+                done |= zip(map(_name, batch), _sampled(run, batch, settings), strict=True)
+            yield done.pop(_name(plan))
+
+
+def _name(plan: Plan) -> tuple[int, int]:
+    return plan.index, plan.variant
 
 
 def _shape(plan: Plan) -> tuple[int, int]:
@@ -64,16 +68,21 @@ def _sampled(run: Run, plans: list[Plan], settings: Mapping[str, Any]) -> Iterat
     rows = denoise(batch).tolist()
     texts = run.model.codec.decode(rows)
     for number, (plan, text) in enumerate(zip(plans, texts, strict=True)):
-        if not all(piece.strip() in text for piece in run.typed):
+        if not all(piece.strip() in text for piece in plan.typed):
             text = _as_typed(run, plan, rows[number])
-        target = run.own_target or dict(zip(run.model.labels, plan.target, strict=True)) or None
-        seed, cost = run.settings.seed, batch.cost(number)
-        yield Sample(text, target, seed, plan.index, cost, settings, plan.context or None)
+        yield as_sample(run, plan, text, batch.cost(number), settings)
+
+
+def as_sample(
+    run: Run, plan: Plan, text: str, cost: dict[str, int], settings: Mapping[str, Any]
+) -> Sample:
+    target = run.own_target or dict(zip(run.labels, plan.target, strict=True)) or None
+    return Sample(text, target, run.settings.seed, plan.index, cost, settings, plan.context or None)
 
 
 def _as_typed(run: Run, plan: Plan, tokens: list[int]) -> str:
     """The text with its given words as the user typed them, and not, say, in lower case."""
-    typed, parts, start = iter(run.typed), [], 0
+    typed, parts, start = iter(plan.typed), [], 0
     for is_given, span in groupby(plan.tokens, key=lambda token: token >= 0):
         end = start + len(list(span))
         before, through = run.model.codec.decode([tokens[:start], tokens[:end]])

@@ -18,7 +18,7 @@ class Branches:
     def __init__(self, run: "Run") -> None:
         combiner = next((call.name for call in run.calls["combine"]), "")
         self._prefix = f"{combiner}."
-        self.has_condition = bool(run.model.labels or run.has_context)
+        self.has_condition = _model_has_target(run) or run.has_context
         self.roles = {"plain": _role_of_plain(run)}
         if combiner:
             self.roles |= {f"{combiner}.c": "with", f"{combiner}.u": "without"}
@@ -38,7 +38,11 @@ class Branches:
         return next((predictions[name] for name in preferred if name in predictions), None)
 
 
+def _model_has_target(run: "Run") -> bool:
+    return bool(run.model.labels) and not run.labels_are_the_judges
+
+
 def _role_of_plain(run: "Run") -> str:
-    if not (run.withholds_label and run.model.labels):
+    if not (run.withholds_label and _model_has_target(run)):
         return "with"
     return "context" if run.has_context else "without"

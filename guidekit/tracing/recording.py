@@ -151,6 +151,6 @@ def _choices(step: "Step", prediction: Prediction, shown: Tensor) -> dict[str, T
 
 def target_of(step: "Step", text: int) -> dict[str, float] | None:
     """The weights by label of the text at this position in the batch."""
-    weights = step.condition[text * step.slots].tolist()
-    target = dict(zip(step.model.labels, weights, strict=True)) if any(weights) else None
+    weights = step.target[text * step.slots].tolist()
+    target = dict(zip(step.run.labels, weights, strict=True)) if any(weights) else None
     return step.run.own_target or target

@@ -15,7 +15,7 @@ from guidekit.data.preparing import CorpusOptions
 from guidekit.data.reading import Sources, source_list
 from guidekit.diffusion.randomness import Randomness
 from guidekit.models.adapter import AdaptedEncoder, with_peft_names
-from guidekit.models.judge import ADAPTER_TOKENS
+from guidekit.models.judges.network import ADAPTER_TOKENS
 from guidekit.models.lora import trained_weights
 from guidekit.models.pretrained import load_pretrained, token_limit
 from guidekit.models.weights import CARD, CONFIG, save_weights

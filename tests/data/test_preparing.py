@@ -9,7 +9,7 @@ from guidekit.data import labelling
 from guidekit.data.batching import Batches
 from guidekit.data.corpus import load_corpus
 from guidekit.models.folder import read_tokenizer
-from guidekit.models.judge import Judge
+from guidekit.models.judges.classifier import ClassifierJudge
 from guidekit.models.statistics import summarise
 
 
@@ -39,7 +39,7 @@ def test_an_interrupted_label_goes_on_from_its_finished_rows(
     stories, scorers, tmp_path, monkeypatch
 ):
     guidekit.label(stories, tmp_path / "whole.jsonl", judge=scorers.toy)
-    score, calls = Judge.score, []
+    score, calls = ClassifierJudge.score, []
 
     def failing_once(judge, texts):
         calls.append(len(texts))
@@ -48,7 +48,7 @@ def test_an_interrupted_label_goes_on_from_its_finished_rows(
         return score(judge, texts)
 
     monkeypatch.setattr(labelling, "CHUNK_ROWS", 25)
-    monkeypatch.setattr(Judge, "score", failing_once)
+    monkeypatch.setattr(ClassifierJudge, "score", failing_once)
     with pytest.raises(KeyboardInterrupt):
         guidekit.label(stories, tmp_path / "out.jsonl", judge=scorers.toy)
     guidekit.label(stories, tmp_path / "out.jsonl", judge=scorers.toy)

@@ -9,9 +9,7 @@ from pathlib import Path
 import pytest
 
 import guidekit
-from guidekit import Guidance
-from guidekit.tracing.trace import Trace
-from guidekit.tracing.viewing import Viewing
+from guidekit import Guidance, Trace
 
 HOSTILE = "</script><!--<b>[red]\x1b[2J"
 QUICK = ("sample", "-n", 2, "--steps", 2, "--length", 4)
@@ -29,9 +27,7 @@ def data_of(page):
 
 
 def viewed(watch=False, trace=None, **arguments):
-    viewing = Viewing(watch, trace)
-    samples = guidekit.sample(observers=viewing.observers, **arguments)
-    return list(viewing.follow(samples, samples.total))
+    return list(guidekit.sample(watch=watch, trace=trace, **arguments))
 
 
 def last_view(drawn):

@@ -19,15 +19,15 @@ class ScorerTarget:
             self.fixed = torch.tensor(vector, device=device)
             run.steer_by(dict(zip(labels, vector, strict=True)))
             return
-        own, models = ([label_key(name) for name in names] for names in (labels, run.model.labels))
-        if not models or not set(models) <= set(own):
+        own, targets = ([label_key(name) for name in names] for names in (labels, run.labels))
+        if not targets or not set(targets) <= set(own):
             choices = ", ".join(labels)
-            raise GuidekitError(f"its labels are not the model's; give target=, one of {choices}")
-        self.matching = torch.tensor([[float(a == b) for b in own] for a in models], device=device)
+            raise GuidekitError(f"its labels are not the target's; give target=, one of {choices}")
+        self.matching = torch.tensor([[float(a == b) for b in own] for a in targets], device=device)
         run.steer_by(None)
 
     def of(self, step: Step) -> Tensor:
         """(rows, labels) probabilities."""
         if self.fixed is None:
-            return step.condition @ self.matching
+            return step.target @ self.matching
         return self.fixed.expand(len(step.x_t), -1)

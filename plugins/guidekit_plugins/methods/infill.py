@@ -4,18 +4,9 @@ import re
 from dataclasses import dataclass
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from guidekit import Guidance, GuidekitError, Run, option
+from guidekit import Free, Guidance, GuidekitError, Run, option
 
-# A free place is marked by what it may hold. One at the end of the text may also end it.
-_ANY, _AFTER_SPACE, _NO_SPACE, _AT_THE_END = -1, -2, -3, -4
-# The text of such a token. A continuous model rounds to any token, so its rules are stricter.
-_PATTERNS = {
-    "continuous": (r" ?\S+", r" [^\W_]\S*", r"[^\W_]\S*", r" ?\S+"),
-    "masked": (r".*", r"[ \n].*", r"\S.*", r".*"),
-}
 _GAP = re.compile(r"(?P<space> ?)_{3,}(?P<size>\d*)")
 _MOST_CHARACTERS = 10_000
 # A prompt leaves room for a clause, or for a sentence if it has ended one.
@@ -63,7 +54,7 @@ class Infill(Guidance):
         beginning, gaps = self._parts()
         pieces = [beginning, *(gap.then for gap in gaps)]
         typed = [piece for piece in pieces if run.model.encode(piece, after_space=False)]
-        run.give_tokens(self._layout, _allowed_tokens(run), typed)
+        run.give_tokens(self._layout, Free.allowed(run.model), typed)
 
     def _parts(self) -> tuple[str, list[_Gap]]:
         """The text before the first gap, and the gaps. A prompt has one open gap at its end."""
@@ -92,10 +83,10 @@ class Infill(Guidance):
             if gap.size is not None and not 0 < gap.size <= model.max_length:
                 raise GuidekitError(f"a gap has from 1 to {model.max_length} tokens")
             if not tokens:
-                tokens.append(_AFTER_SPACE if spaced_start else _ANY)
+                tokens.append(Free.AFTER_SPACE if spaced_start else Free.ANY)
             else:
-                tokens.append(_AFTER_SPACE if gap.after_space else _NO_SPACE)
-            tokens += [_ANY] * ((gap.size or 1) - 1)
+                tokens.append(Free.AFTER_SPACE if gap.after_space else Free.NO_SPACE)
+            tokens += [Free.ANY] * ((gap.size or 1) - 1)
             if gap.size is None:
                 open_gaps.append(len(tokens))
             tokens += model.encode(gap.then, after_space=False)
@@ -106,10 +97,10 @@ class Infill(Guidance):
         if self.open_gaps:
             spare = self._length(rng) - len(tokens)
             for place in sorted(rng.choice(self.open_gaps, spare), reverse=True):
-                tokens.insert(place, _ANY)
+                tokens.insert(place, Free.ANY)
         place = len(tokens) - 1
-        while place >= 0 and tokens[place] == _ANY:
-            tokens[place] = _AT_THE_END
+        while place >= 0 and tokens[place] == Free.ANY:
+            tokens[place] = Free.AT_THE_END
             place -= 1
         return tokens
 
@@ -124,25 +115,6 @@ class Infill(Guidance):
             ended = self.prompt.strip()[-1] in ".!?"
             least += _ROOM_FOR_A_SENTENCE if ended else _ROOM_FOR_A_CLAUSE
         return run.draw_length(rng, least)
-
-
-def _allowed_tokens(run: Run) -> Tensor:
-    """A (marks, vocabulary) mask of what each kind of free place may hold."""
-    codec = run.model.codec
-    pieces = codec.pieces
-    if run.process == "continuous":
-        pieces = [
-            piece if piece.isprintable() and "\ufffd" not in piece else "" for piece in pieces
-        ]
-        vocabulary = len(pieces)
-    else:
-        vocabulary = run.model.x0_size
-    pieces = (pieces + [""] * vocabulary)[:vocabulary]
-    rules = [re.compile(pattern, re.DOTALL) for pattern in _PATTERNS[run.process]]
-    allowed = torch.tensor([[bool(rule.fullmatch(piece)) for piece in pieces] for rule in rules])
-    # A text that ended early would lose the given words that follow.
-    allowed[:-1, [token for token in codec.end_tokens if token < vocabulary]] = False
-    return allowed.to(run.model.device)
 
 
 def guidance_methods() -> list[type[Guidance]]:

@@ -26,11 +26,12 @@ class Particles(Guidance):
 
     name = "particles"
     processes = ("continuous", "masked")
+    judge_use = "optional"
     k: int = option(4, "rows for each text", low=1, high=256)
     scale: float = option(100.0, "multiplies the reward; 0 is off", low=0)
     every: int = option(4, "steps between resamplings; 0 is best-of-k", low=0)
     path: str = option("builtin", "the classifier that scores the rows")
-    judge: str | None = option(None, "a judge in its place; measure the result with another")
+    judge: str | None = option(None, "a judge in its place; --judge unless given")
     target: str | None = option(None, "its own target, in place of the text's")
 
     def start(self, run: Run) -> None:
@@ -41,20 +42,20 @@ class Particles(Guidance):
         self.load(run)
 
     def load(self, run: Run) -> None:
-        self.scorer: Any
-        if self.judge:
-            self.scorer = load_judge(self.judge, device=str(run.model.device))
-        else:
-            self.scorer = load_classifier(self.path, run.model)
+        judge = load_judge(self.judge, device=str(run.model.device)) if self.judge else run.judge
+        self.by_judge = judge is not None
+        self.scorer: Any = judge or load_classifier(self.path, run.model)
         self.wanted = ScorerTarget(run, self.scorer.labels, self.target)
 
     def reward(self, step: Step, tokens: Tensor) -> Tensor:
         """One number for each row of (rows, length) tokens; higher is better."""
-        step.count_pass("judge" if self.judge else "classifier")
-        if self.judge:
+        step.count_pass("judge" if self.by_judge else "classifier")
+        if self.by_judge:
             scores = self.scorer.score(step.model.decode(tokens)).to(tokens.device)
         else:
             scores = self.scorer.clean_log_probabilities(tokens).exp()
+        if scores.shape[1] == 1:  # a function that gives one number gives the reward itself
+            return scores[:, 0]
         return -(scores - self.wanted.of(step)).square().mean(-1)
 
     def select(self, step: Step, prediction: Prediction, state: Tensor) -> Tensor | None:

@@ -1,0 +1,1 @@
+"""Judges, which give a finished text a score for each label."""

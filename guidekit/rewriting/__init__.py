@@ -1,0 +1,1 @@
+"""Rewrite given texts toward a target."""

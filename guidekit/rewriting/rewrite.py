@@ -1,0 +1,131 @@
+"""`rewrite`: from a user's arguments to a stream of rewritten texts."""
+
+from collections.abc import Iterable
+from itertools import islice
+from typing import Any
+
+from guidekit.data import cells
+from guidekit.data.columns import read_texts
+from guidekit.data.options import Reading
+from guidekit.plugin.base import Guidance
+from guidekit.rewriting.rewriter import RewriteOptions, Rewriter, room_beside
+from guidekit.rewriting.words import split_pieces, token_count, word_places
+from guidekit.sampling import record
+from guidekit.sampling.gaps import Free
+from guidekit.sampling.requests import Target, checked_count
+from guidekit.sampling.run import Run
+from guidekit.sampling.sample import Samples, sample
+from guidekit.sampling.settings import Settings
+from guidekit.support import files
+from guidekit.support.errors import GuidekitError
+
+MOST_SOURCES = 100_000
+_SET_BY_THE_SOURCE = ("prompt", "template", "length")
+
+
+def rewrite(
+    text: str | Iterable[str] | None = None,
+    target: Target | None = None,
+    *,
+    file: files.PathLike | None = None,
+    strength: float = RewriteOptions.strength,
+    candidates: int = RewriteOptions.candidates,
+    **arguments: Any,
+) -> Samples:
+    """Rewrite a text, a list of texts or the texts of a file, toward a target.
+
+    `strength` is the share of the words that may change. The other arguments are those of `sample`.
+    `n` is the number of rewrites of one text, or of rows to take from many. Every source is checked
+    before this returns.
+    """
+    record.refuse_unrecorded(text, file)
+    options = RewriteOptions.create({"strength": strength, "candidates": candidates}, "rewrite")
+    _check_arguments(target, arguments)
+    reading = Reading.take(dict(arguments), "rewrite")
+    n = Settings.create({"n": arguments.pop("n", None)}, "rewrite").n
+    sources = read_sources(text, file, n, reading)
+    found = record.file_digests(file)
+    record.check_digests(arguments.get("digests") or {}, found)
+
+    observers = [*arguments.pop("observers", ()), _Rewriting(strength=options.strength)]
+    samples = sample(target, n=n or len(sources), observers=observers, **arguments)
+    for index in range(max(len(sources), len(samples.requests.contexts))):
+        where, source = sources[index % len(sources)]
+        _check_fit(samples.run, source, samples.requests.context(index)[1], where)
+
+    recorded = samples.settings["arguments"]
+    recorded["digests"] |= found
+    recorded |= options.values()
+    if file is None:
+        recorded["text"] = text if isinstance(text, str) else record.recorded_rows(text, "source")
+    else:
+        recorded["file"] = record.recorded_rows(file, "source")
+    rewriter = Rewriter(samples.run, [source for _, source in sources], options, samples.settings)
+    return samples.made_by(rewriter)
+
+
+class _Rewriting(Guidance):
+    """Tells the run what a rewrite needs. It chooses by the run's judge, if there is one."""
+
+    name = "rewrite"
+    processes = ()
+    judge_use = "optional"
+    strength: float
+
+    def start(self, run: Run) -> None:
+        run.give_tokens(lambda _: [Free.ANY], Free.allowed(run.model))  # each edit brings its own
+        run.shorten(self.strength)
+        if run.judge:
+            run.judge.places(run.labels, "the target")
+
+
+def _check_arguments(target: Target | None, arguments: dict[str, Any]) -> None:
+    for name in _SET_BY_THE_SOURCE:
+        if arguments.get(name) is not None:
+            raise GuidekitError(
+                f"rewrite takes no {name}: the source sets the words and the length"
+            )
+    aims = [target, *(arguments.get(name) for name in ("targets", "context", "contexts"))]
+    if all(aim is None for aim in aims) and not callable(arguments.get("judge")):
+        raise GuidekitError(
+            "rewrite needs an aim; give --emotion, --target, --targets or --context"
+        )
+
+
+def read_sources(
+    text: str | Iterable[str] | None, file: files.PathLike | None, n: int | None, reading: Reading
+) -> list[tuple[str, str]]:
+    """Each source's location for error messages, and its text."""
+    if (text is None) == (file is None):
+        raise GuidekitError("give a text to rewrite or --file, and not both")
+    if isinstance(text, str):
+        return [("the text", _checked(text, "the text"))]
+    if file is not None:
+        rows: Iterable[tuple[str, Any]] = read_texts(file, reading)
+    else:
+        rows = ((f"text {number}", item) for number, item in enumerate(files.as_list(text), 1))
+    first = islice(rows, min(n or MOST_SOURCES + 1, MOST_SOURCES + 1))
+    sources = [(where, _checked(item, where)) for where, item in first]
+    checked_count(len(sources), n, MOST_SOURCES, file, "texts")
+    return sources
+
+
+def _checked(text: Any, where: str) -> str:
+    if not cells.checked_text(text, where).strip():
+        raise GuidekitError(f"{where}: the source is empty")
+    return str(text)
+
+
+def _check_fit(run: Run, source: str, context: str, where: str) -> None:
+    try:
+        pieces = split_pieces(run.model, source, run.has_context)
+    except GuidekitError as error:
+        raise GuidekitError(f"{where}: {error}") from None
+    if not word_places(pieces):
+        raise GuidekitError(f"{where}: the source has no word to change")
+    if token_count(pieces) > (room := room_beside(run, context)):
+        beside = " beside its context" if context else ""
+        raise GuidekitError(
+            f"{where}: the source is too long: it takes {token_count(pieces):,} tokens, "
+            f"and {run.model.name} has room for {room:,}{beside}"
+        )

@@ -1,0 +1,163 @@
+"""Rewrite texts: read each, sample several edits of it, and keep the best."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+
+from guidekit.plugin.options import Options, option
+from guidekit.rewriting.edits import Edit, propose
+from guidekit.rewriting.reading import Reading, read
+from guidekit.rewriting.words import Piece, split_pieces, token_count, word_places
+from guidekit.sampling.gaps import Free
+from guidekit.sampling.plan import Plan, plan_rng
+from guidekit.sampling.run import Run
+from guidekit.sampling.stream import Sample, as_sample, stream
+
+_TEXTS_AT_ONCE = 32
+# What a candidate's merit counts, beside its fit to the target.
+_FLUENCY, _MEANING = 2.0, 4.0
+
+
+class RewriteOptions(Options):
+    strength: float = option(
+        0.5, "the most that may change, as a share of the words", low=0, high=1
+    )
+    candidates: int = option(8, "edits of each text to choose among", low=1, high=256)
+
+
+@dataclass
+class _Text:
+    """A source on its way. `cost` adds up the passes that are spent on it."""
+
+    plan: Plan
+    source: str
+    pieces: list[Piece]
+    cost: Counter[str] = field(default_factory=Counter)
+    reading: Reading = field(init=False)
+
+
+@dataclass
+class _Candidate:
+    of: _Text
+    edit: Edit
+    text: str
+    pieces: list[Piece]
+
+
+class Rewriter:
+    """`about` is what each row records of its settings."""
+
+    def __init__(
+        self, run: Run, sources: list[str], options: RewriteOptions, about: Mapping[str, Any]
+    ) -> None:
+        self._run, self._sources, self._options, self._about = run, sources, options, about
+
+    def __call__(self, plans: Iterator[Plan]) -> Iterator[Sample]:
+        """A rewrite for each plan, which gives its number, its target and its context."""
+        while some := list(islice(plans, _TEXTS_AT_ONCE)):
+            texts = [self._text(plan) for plan in some]
+            changed = self._rewritten(texts) if self._options.strength else {}
+            for text in texts:
+                best = changed.get(text.plan.index, text.source)
+                sample = as_sample(self._run, text.plan, best, dict(text.cost), self._about)
+                yield replace(sample, source=text.source)
+
+    def _text(self, plan: Plan) -> _Text:
+        source = self._sources[plan.index % len(self._sources)]
+        return _Text(plan, source, self._pieces(source))
+
+    def _pieces(self, text: str) -> list[Piece]:
+        return split_pieces(self._run.model, text, self._run.has_context)
+
+    def _rewritten(self, texts: list[_Text]) -> dict[int, str]:
+        """The best candidate of each text, by its number."""
+        for text, reading in zip(texts, self._read([(t, t.pieces) for t in texts]), strict=True):
+            text.reading = reading
+        candidates = self._sampled(texts)
+        merits = self._merits(candidates) if self._options.candidates > 1 else [0] * len(candidates)
+        worst_first = sorted(zip(merits, candidates, strict=True), key=lambda pair: pair[0])
+        return {candidate.of.plan.index: candidate.text for _, candidate in worst_first}
+
+    def _sampled(self, texts: list[_Text]) -> list[_Candidate]:
+        """The distinct new texts that the edits lead to."""
+        edits = [(text, edit) for text in texts for edit in self._edits(text)]
+        plans = (
+            replace(text.plan, tokens=edit.tokens, typed=edit.typed, variant=number)
+            for number, (text, edit) in zip(self._variants(texts), edits, strict=True)
+        )
+        candidates: dict[tuple[int, str], _Candidate] = {}
+        for (text, edit), sample in zip(edits, stream(self._run, plans, {}), strict=True):
+            text.cost.update(sample.passes)
+            pieces = self._pieces(sample.text)
+            if sample.text != text.source and 0 < token_count(pieces) <= self._room(text):
+                candidate = _Candidate(text, edit, sample.text, pieces)
+                candidates.setdefault((text.plan.index, sample.text), candidate)
+        return list(candidates.values())
+
+    def _variants(self, texts: list[_Text]) -> list[int]:
+        return list(range(self._options.candidates)) * len(texts)
+
+    def _edits(self, text: _Text) -> list[Edit]:
+        run, rng = self._run, plan_rng(self._run, text.plan.index, "edits")
+        spaced = run.model.codec.starts_after_space(run.has_context)
+        first_mark = Free.AFTER_SPACE if spaced else Free.ANY
+        evidence, strength = self._evidence(text), self._options.strength
+        return [
+            propose(text.pieces, evidence, strength, first_mark, self._room(text), rng)
+            for _ in range(self._options.candidates)
+        ]
+
+    def _room(self, text: _Text) -> int:
+        return room_beside(self._run, text.plan.context)
+
+    def _evidence(self, text: _Text) -> np.ndarray:
+        """How much each piece speaks for the target. A judge shows that by missing it."""
+        if not self._run.judge:
+            return text.reading.evidence
+        words, parts = word_places(text.pieces), [piece.text for piece in text.pieces]
+        without = ["".join(parts[:place] + parts[place + 1 :]).strip() for place in words]
+        rewards = self._rewards([(text, version) for version in [text.source, *without]])
+        evidence = np.zeros(len(parts))
+        evidence[words] = rewards[0] - rewards[1:]
+        return evidence
+
+    def _merits(self, candidates: list[_Candidate]) -> list[float]:
+        readings = self._read([(candidate.of, candidate.pieces) for candidate in candidates])
+        if self._run.judge:
+            fits = self._rewards([(candidate.of, candidate.text) for candidate in candidates])
+        else:
+            fits = np.array([reading.evidence.sum() for reading in readings])
+        merits = []
+        for candidate, reading, fit in zip(candidates, readings, fits, strict=True):
+            fluency = reading.unconditional.sum() / token_count(candidate.pieces)
+            information = -candidate.of.reading.unconditional
+            meaning = information[candidate.edit.kept].sum() / information.sum()
+            merits.append(fit + _FLUENCY * fluency + _MEANING * meaning)
+        return merits
+
+    def _read(self, versions: list[tuple[_Text, list[Piece]]]) -> list[Reading]:
+        readings = read(self._run, [(text.plan, pieces) for text, pieces in versions])
+        for (text, _), reading in zip(versions, readings, strict=True):
+            text.cost.update(reading.passes)
+        return readings
+
+    def _rewards(self, versions: list[tuple[_Text, str]]) -> np.ndarray:
+        judge = self._run.judge
+        assert judge is not None
+        targets = torch.zeros(len(versions), len(judge.labels))
+        columns = judge.places(self._run.labels, "the target")
+        for row, (text, _) in enumerate(versions):
+            targets[row, columns] = torch.tensor(text.plan.target)
+            text.cost["judge"] += 1
+        return judge.reward([version for _, version in versions], targets).numpy()
+
+
+def room_beside(run: Run, context: str) -> int:
+    """The most tokens that a text may have."""
+    codec = run.model.codec
+    return run.model.max_length - (codec.frame(context).size - codec.frame("").size)

@@ -1,0 +1,66 @@
+"""Whose labels a run's targets name: the model's, or else the judge's."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from guidekit.models.judges.base import Judge
+from guidekit.models.model import Model
+from guidekit.models.statistics import clear_targets
+from guidekit.support.errors import GuidekitError, listing
+from guidekit.support.labels import as_vector, label_key, parse_target
+
+
+@dataclass(frozen=True)
+class TargetLabels:
+    """With a `judge`, the targets name its labels, and the denoiser gets none."""
+
+    model: Model
+    judge: Judge | None = None
+
+    @classmethod
+    def for_target(cls, model: Model, judge: Judge | None, where: str, target: Any) -> Self:
+        """The model's if they fit this target, and else the judge's."""
+        if judge is None or _fits(target, model.labels):
+            return cls(model)
+        try:
+            parse_target(target, judge.labels, where)
+        except GuidekitError as error:
+            raise GuidekitError(
+                f"{error} in the judge {judge.name}, and {listing(model.labels)} in {model.name}"
+                if "; labels: " in str(error)
+                else str(error)
+            ) from None
+        return cls(model, judge)
+
+    @classmethod
+    def for_no_target(cls, model: Model, judge: Judge | None) -> Self:
+        """The model's, unless there is a judge that cannot score them."""
+        if judge is None:
+            return cls(model)
+        known = {label_key(label) for label in judge.labels}
+        is_scored = model.labels and all(label_key(label) in known for label in model.labels)
+        return cls(model) if is_scored else cls(model, judge)
+
+    @property
+    def names(self) -> list[str]:
+        return (self.judge or self.model).labels
+
+    def parse(self, target: Any, where: str) -> str | list[float]:
+        """The label of a bare name, or a vector of weights."""
+        if self.judge:
+            return parse_target(target, self.names, f"{where}, for the judge {self.judge.name}")
+        return self.model.parse_target(target, where)
+
+    def vectors_for(self, label: str, unit: str | None) -> list[list[float]]:
+        """What a bare label stands for."""
+        if self.judge:
+            return [as_vector({label: 1}, self.names, "the target")]
+        return clear_targets(self.model.statistics, self.names, label, unit)
+
+
+def _fits(target: Any, labels: list[str]) -> bool:
+    try:
+        parse_target(target, labels, "")
+    except GuidekitError:
+        return False
+    return True
