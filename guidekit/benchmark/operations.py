@@ -27,9 +27,9 @@ def training(
             + 3 * ends["head"]
             + (1 + 2 * learned) * ends["likelihood"]
         )
-    return (
-        3 * _trunk(shape, length) + passes + self_conditioning * forward(shape, vocabulary, length)
-    )
+    shared = ends.get("guess", 0) + ends.get("read", 0)  # a first pass does not read the state anew
+    first_pass = forward(shape, vocabulary, length) - shared
+    return 3 * _trunk(shape, length) + passes + self_conditioning * first_pass
 
 
 def _trunk(shape: Architecture, length: float) -> float:

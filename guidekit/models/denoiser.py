@@ -74,16 +74,16 @@ class Denoiser(nn.Module):
         previous: Tensor | None = None,
         known: Tensor | None = None,
         skip_layers: tuple[int, ...] = (),
+        read: Tensor | None = None,
     ) -> Tensor:
         """(rows, length, width) features.
 
         `ratio` is each row's alpha/sigma, and a `condition` of zeros means no label. `previous` is
         an earlier x0, or zeros. `known` holds the tokens that are given, and is negative elsewhere.
         `condition` and `previous` may hold several branches end to end, which share the state.
+        `read` is `self.read(x_t, ratio)`, if the caller has it.
         """
-        x = self.state_in(x_t)
-        if self.has_logits:
-            x = x.add(self._guess(x_t, ratio), alpha=self.shape.width**0.5)
+        x = self.read(x_t, ratio) if read is None else read
         copies = len(condition) // len(x_t)
         x, ratio = x.repeat(copies, 1, 1), ratio.repeat(copies)
         if previous is not None:
@@ -95,14 +95,16 @@ class Denoiser(nn.Module):
         label = self.label_out(functional.silu(self.label_in(condition)))
         return self.gain * self.body(x, ratio, label, self.shape.condition_at, skip_layers)
 
-    def _guess(self, x_t: Tensor, ratio: Tensor) -> Tensor:
-        """The words that the state may be, by their frequencies alone, in the output layer's table.
-
-        Training does without the gradient of their probabilities, which is dear.
-        """
+    def read(self, x_t: Tensor, ratio: Tensor) -> Tensor:
+        """The state at the blocks' width. It is the same for every pass at one state."""
+        x = self.state_in(x_t)
+        if not self.has_logits:
+            return x
+        # The words that the state may be, by their frequencies alone, read through the output
+        # layer's table. Training does without the gradient of this guess, which is dear.
         with torch.set_grad_enabled(torch.is_grad_enabled() and not self.training):
             logits = posterior_logits(x_t, ratio, self.embeddings(), self.log_frequency)
-        return softmax_(logits) @ self.head.weight
+        return x.add(softmax_(logits) @ self.head.weight, alpha=self.shape.width**0.5)
 
     def _clean(self, tokens: Tensor) -> Tensor:
         if self.has_logits:

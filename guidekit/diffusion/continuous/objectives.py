@@ -54,12 +54,13 @@ def denoising_loss_given(
     condition = dropped_labels(labels, config.condition_dropout, random)
     known = _given_tokens(tokens, config.infill, random)
 
-    previous = torch.zeros_like(x0)
+    read, previous = network.read(x_t, ratio), torch.zeros_like(x0)
     if first_pass:
         with torch.no_grad(), _uncached_autocast(tokens.device):
-            previous = network.x0(network(x_t, ratio, condition, previous, known), x_t, ratio)
+            first = network(x_t, ratio, condition, previous, known, read=read)
+            previous = network.x0(first, x_t, ratio)
 
-    features = network(x_t, ratio, condition, previous, known)
+    features = network(x_t, ratio, condition, previous, known, read=read)
     if network.has_logits:
         losses = token_loss(network.logits(features, x_t, ratio), tokens)
     else:
