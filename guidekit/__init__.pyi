@@ -13,6 +13,7 @@ from .evaluation.evaluate import evaluate as evaluate
 from .evaluation.measure import Judged as Judged
 from .evaluation.measure import Measure as Measure
 from .models.classifier_loading import load_classifier as load_classifier
+from .models.encoder import load_text_encoder as load_text_encoder
 from .models.hub.source import Source as Source
 from .models.judges.loading import load_judge as load_judge
 from .models.language import load_language_model as load_language_model

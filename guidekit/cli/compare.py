@@ -14,9 +14,13 @@ from guidekit.cli import flags
 @click.option("--scales", metavar="1,2,3", help="Each method's own scale unless given.")
 @click.option("--seeds", metavar="0,1,2", help="Run the same targets under each of these seeds.")
 @click.option("-o", "--output", metavar="DIR", required=True, help="Written, or gone on with.")
-@click.option("--corpus", metavar="FILE", help="Real texts, to measure beside the rest.")
+@flags.corpus
 @flags.judge
 @flags.labels
+@click.option("--score-judge", metavar="JUDGE", help="Scores the texts; --judge then only steers.")
+@click.option("--score-labels", metavar="a,b,c", help="As --labels, for that judge.")
+@click.option("--sources", metavar="FILE", help="Rewrite these texts, and sample no new ones.")
+@flags.rewriting
 @flags.metric
 @flags.sampler
 def command(**options: Any) -> None:

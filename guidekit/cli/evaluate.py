@@ -11,6 +11,7 @@ from guidekit.cli import flags
 @click.argument("samples", metavar="FILE")
 @flags.judge
 @flags.labels
+@flags.corpus
 @flags.metric
 @flags.plugin
 @flags.reader

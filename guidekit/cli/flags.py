@@ -59,7 +59,8 @@ network = together(
         "--trust-remote-code", is_flag=True, default=None, help="Run code from its repository."
     ),
 )
-judge = click.option("--judge", metavar="builtin|DIR|HUB_ID", help="Scores the texts' labels.")
+judge = click.option("--judge", metavar="builtin|DIR|HUB_ID", help="A classifier of texts.")
+corpus = click.option("--corpus", metavar="FILE", help="Real texts, to measure against.")
 plugin = click.option(
     "--plugin", "plugins", metavar="FILE.py", multiple=True, help="Load plugins from a file."
 )

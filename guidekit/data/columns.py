@@ -56,8 +56,10 @@ def read_texts(source: PathLike, reading: Reading) -> Iterator[tuple[str, str]]:
             yield where, " ".join(filter(None, parts))
 
 
-def texts_and_targets(table: Table, reading: Reading) -> Iterator[tuple[str, str, Target | None]]:
-    """Each row's location, text and target. Either every row has a target, or none has."""
+def texts_and_targets(
+    table: Table, reading: Reading
+) -> Iterator[tuple[str, str, Target | None, Record]]:
+    """Each row's location, text, target and cells. Either every row has a target, or none has."""
     keys = choosing.text_columns(table, reading)
     targets = Targets(table, reading, keys)
     first_without = None
@@ -70,7 +72,7 @@ def texts_and_targets(table: Table, reading: Reading) -> Iterator[tuple[str, str
             first_without = first_without or where
         if first_without and targets.any_read:
             raise targets.missing(first_without)
-        yield where, " ".join(filter(None, parts)), target
+        yield where, " ".join(filter(None, parts)), target, record
     targets.report()
 
 

@@ -4,7 +4,7 @@ import hashlib
 import inspect
 import re
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -136,13 +136,19 @@ def targets_of(
 
 
 def scored(
-    folder: Path, texts: list[str], targets: list[list[float]] | None, scorer: Scorer
+    folder: Path,
+    texts: list[str],
+    targets: list[list[float]] | None,
+    scorer: Scorer,
+    sources: Sequence[str] = (),
 ) -> tuple[Judged, dict[str, Measure]]:
     judge, metrics = scorer.judge, [str(metric) for metric in scorer.metrics]
-    key = identity(texts, targets, judge.digest, judge.labels, metrics, plugins=scorer.metrics)
+    others = filter(None, [sources, scorer.real])
+    parts = (texts, targets, judge.digest, judge.labels, metrics, *others)
+    key = identity(*parts, plugins=scorer.metrics)
     path = folder / CACHE / f"{key}.json"
     if not path.exists():
-        judged = scorer.judged(texts, targets)
+        judged = scorer.judged(texts, targets, sources)
         measures = {
             name: [measure.totals.tolist(), measure.counts.tolist(), measure.exponential]
             for name, measure in scorer.measures(judged).items()

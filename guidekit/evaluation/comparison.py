@@ -7,16 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from guidekit.evaluation import cells, drift, provenance
-from guidekit.evaluation.inputs import real_texts
+from guidekit.evaluation.inputs import real_texts, reference_texts
 from guidekit.evaluation.jobs import Job, Jobs
 from guidekit.evaluation.measure import Measure
 from guidekit.evaluation.repeat import write_repeat
 from guidekit.evaluation.results import summarise
 from guidekit.evaluation.scoring import Scorer
 from guidekit.evaluation.spec import read_spec
-from guidekit.models.judges.loading import load_judge
 from guidekit.plugin.registry import Registry
 from guidekit.report.writing import write_report
+from guidekit.sampling.run import Run
 from guidekit.support import files
 from guidekit.support.errors import GuidekitError
 from guidekit.support.terminal import progress
@@ -38,13 +38,15 @@ def compare(
     jobs = Jobs(wanted, registry)
     run, n = jobs.all[0].samples.run, jobs.all[0].samples.total
 
-    real = None
+    real, reference = [], []
     if shared.corpus is not None:
-        real = real_texts(shared.corpus, run.unit or "sentence", n, shared.seed, wanted.reading)
-    judge = load_judge(shared.judge, labels=shared.labels, device=shared.device)
-    scorer = Scorer(judge, wanted.metrics, registry, shared.device)
+        unit = run.unit or "sentence"
+        real = real_texts(shared.corpus, unit, n, shared.seed, wanted.reading)
+        reference = reference_texts(shared.corpus, unit, shared.seed, wanted.reading, real)
+    judge = wanted.load_judge("score_judge") if shared.score_judge else jobs.judge
+    scorer = Scorer(judge, wanted.metrics, registry, shared.device, reference, bool(jobs.sources))
     for job in jobs.all:
-        scorer.judge.places(job.samples.run.model.labels, f"the model of {job.method.name}")
+        scorer.judge.places(job.samples.run.labels, f"the targets of {job.method.name}")
     scorer.load_metrics()
     if jobs.targets is None and not scorer.measures(scorer.judged(["A trial text."], None)):
         raise scorer.nothing_to_measure()
@@ -68,6 +70,7 @@ def compare(
         settings = {
             **shared.values(),
             "n": n,
+            "scored_by": scorer.judge.name,
             "seeds": wanted.seeds,
             "unit": run.unit,
             "weights": run.model.digest,
@@ -94,17 +97,26 @@ def _check_folder(folder: Path) -> None:
 
 def _notes(jobs: list[Job], scorer: Scorer) -> list[str]:
     self_judged = dict.fromkeys(
-        job.method.name
-        for job in jobs
-        for plugin in job.samples.run.plugins
-        if plugin.values().get("judge") == scorer.judge.name
+        job.method.name for job in jobs if scorer.judge.name in _steering_judges(job.samples.run)
     )
     notes = [
-        f"{name} steers by the judge that scores it; give another --judge" for name in self_judged
+        f"{name} steers by the judge that scores it; give another as --score-judge"
+        for name in self_judged
     ]
     for note in notes:
         _log.warning("%s", note)
     return notes
+
+
+def _steering_judges(run: Run) -> set[str]:
+    """A plugin's own judge takes the place of the run's."""
+    names = set()
+    for plugin in run.plugins:
+        if own := plugin.values().get("judge"):
+            names.add(own)
+        elif run.judge and getattr(plugin, "judge_use", None):
+            names.add(run.judge.name)
+    return names
 
 
 def _cell(
@@ -117,7 +129,9 @@ def _cell(
         targets = first.judged.targets.tolist() if first.judged.has_targets else None
     else:
         targets = cells.targets_of(rows, scorer, folder)
-    judged, measures = cells.scored(folder, [row["text"] for row in rows], targets, scorer)
+    sources = [row["source"] for row in rows if "source" in row]
+    texts = [row["text"] for row in rows]
+    judged, measures = cells.scored(folder, texts, targets, scorer, sources)
 
     by_step = about["drift"]
     if by_step:
@@ -131,6 +145,6 @@ def _cell(
         cost=about["cost"],
         drift=by_step,
         contexts=[row.get("context", "") for row in rows],
-        sources=[row["source"] for row in rows if "source" in row],
+        sources=sources,
         environment=about.get("environment"),
     )

@@ -6,20 +6,24 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any, NamedTuple
 
+from guidekit.data.cells import clean_text
 from guidekit.data.columns import Target, texts_and_targets
 from guidekit.data.formats.json_records import table_of_objects
 from guidekit.data.options import Reading
+from guidekit.data.sentences import split_sentences
 from guidekit.data.sources import Source
 from guidekit.data.table import Table
+from guidekit.evaluation.inputs import reference_texts
 from guidekit.evaluation.measure import estimate
 from guidekit.evaluation.scoring import MOST_ROWS, Scorer
 from guidekit.evaluation.words import without_markers
 from guidekit.models.judges.base import Judge
 from guidekit.models.judges.loading import JudgeSource, Labels, load_judge
+from guidekit.plugin.base import Metric
 from guidekit.plugin.registry import PluginFiles, Registry, Spec
 from guidekit.sampling.stream import Sample
 from guidekit.support.errors import GuidekitError, brief
-from guidekit.support.files import PathLike
+from guidekit.support.files import PathLike, as_list
 from guidekit.support.labels import target_vector
 
 Texts = PathLike | Iterable[Sample | Mapping[str, Any]]
@@ -30,6 +34,8 @@ class _Row(NamedTuple):
     where: str
     text: str
     target: Target | None
+    source: Any
+    is_a_sample: bool
 
 
 def evaluate(
@@ -37,6 +43,7 @@ def evaluate(
     *,
     judge: JudgeSource = "builtin",
     labels: Labels = None,
+    corpus: PathLike | None = None,
     metrics: Spec | Iterable[Spec] = (),
     plugins: PluginFiles = (),
     device: str = "auto",
@@ -47,20 +54,22 @@ def evaluate(
     The result has `n`, `empty`, `judge`, each measure's value, and their 95% `intervals`.
     """
     reading = Reading.take_all(options, "eval")
-    # A bad file is found before any model loads, and a bad model before any sample is drawn.
+    registry = Registry(plugins)
+    named = [registry.find_spec(spec, Metric) for spec in as_list(metrics)]
+    # A bad file is found before any model loads, and a bad judge before any sample is drawn.
     if isinstance(samples, str | os.PathLike):
         with Source(samples, reading).open() as table:
             rows = _read(table, reading)
-    scorer = Scorer(
-        load_judge(judge, labels=labels, device=device), metrics, Registry(plugins), device
-    )
-    scorer.load_metrics()
+    loaded = load_judge(judge, labels=labels, device=device)
     if not isinstance(samples, str | os.PathLike):
         rows = _read(table_of_objects("the list", _records(samples)), reading)
 
     texts = _unmarked([row.text for row in rows])
-    targets = _target_vectors(rows, scorer.judge)
-    measures = scorer.measures(scorer.judged(texts, targets))
+    sources = _sources(rows, asked_for=any("sources" in metric.needs for metric in named))
+    real = [] if corpus is None else _real(os.fspath(corpus), texts)
+    scorer = Scorer(loaded, metrics, registry, device, real, bool(sources))
+    scorer.load_metrics()
+    measures = scorer.measures(scorer.judged(texts, _target_vectors(rows, loaded), sources))
     if not measures:
         raise scorer.nothing_to_measure()
     estimates = {name: estimate(measure) for name, measure in measures.items()}
@@ -88,12 +97,36 @@ def _records(
 
 
 def _read(table: Table, reading: Reading) -> list[_Row]:
-    rows = [_Row(*row) for row in islice(texts_and_targets(table, reading), MOST_ROWS + 1)]
+    rows = [
+        _Row(where, text, target, record.get("source"), "settings" in record)
+        for where, text, target, record in islice(texts_and_targets(table, reading), MOST_ROWS + 1)
+    ]
     if not rows:
         raise GuidekitError(f"{table.source} has no rows")
     if len(rows) > MOST_ROWS:
         raise GuidekitError(f"{table.source} is over the limit of {MOST_ROWS:,} rows")
     return rows
+
+
+def _sources(rows: list[_Row], asked_for: bool) -> list[str]:
+    """In other people's files, `source` mostly says where a text is from, so it is not assumed."""
+    is_rewritten = all(row.is_a_sample and row.source for row in rows)
+    if not (asked_for or is_rewritten):
+        return []
+    sources = [clean_text(row.source, row.where) for row in rows]
+    if "" in sources:
+        raise GuidekitError(f"{rows[sources.index('')].where}: the field source is missing")
+    return sources
+
+
+def _real(corpus: str, texts: list[str]) -> list[str]:
+    """Real stories if most of the texts have several sentences, and else real sentences."""
+    stories = sum(len(split_sentences(text)) > 1 for text in texts)
+    unit = "story" if stories > len(texts) / 2 else "sentence"
+    real = reference_texts(corpus, unit, 0, None)
+    if not real:
+        raise GuidekitError(f"{corpus} has no texts of the unit {unit}")
+    return real
 
 
 def _unmarked(texts: list[str]) -> list[str]:

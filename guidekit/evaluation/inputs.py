@@ -1,7 +1,7 @@
-"""The targets, the contexts and the real texts of a comparison."""
+"""The targets, the contexts, the sources and the real texts of a comparison."""
 
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Iterable, Iterator
+from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,9 @@ from guidekit.data.options import Reading
 from guidekit.data.reading import Rows
 from guidekit.evaluation.scoring import MOST_ROWS
 from guidekit.evaluation.spec import Shared
+from guidekit.models.judges.base import Judge
 from guidekit.models.model import Model
+from guidekit.rewriting.rewrite import read_sources
 from guidekit.sampling.requests import (
     Target,
     checked_context,
@@ -19,7 +21,10 @@ from guidekit.sampling.requests import (
     target_rows,
 )
 from guidekit.sampling.run import checked_unit
+from guidekit.sampling.targets import TargetLabels
 from guidekit.support.errors import GuidekitError
+
+_REFERENCE_TEXTS = 1000
 
 
 def comparison_contexts(shared: Shared, reading: Reading) -> list[str] | None:
@@ -31,19 +36,31 @@ def comparison_contexts(shared: Shared, reading: Reading) -> list[str] | None:
     return [checked_context(text, where) for where, text in rows]
 
 
-def comparison_targets(
-    shared: Shared, model: Model, count: int | None, reading: Reading
-) -> list[Target] | None:
-    """Those of the file, or else targets like the labels of the model's training texts."""
-    if shared.targets is not None:
-        rows = _first_rows(target_rows(shared.targets, reading), shared.targets, count, "targets")
-        for where, target in rows:
-            model.parse_target(target, where)
-        return [target for _, target in rows]
-    unit = checked_unit(model, shared.unit)
+def comparison_sources(shared: Shared, reading: Reading) -> list[str] | None:
+    if shared.sources is None:
+        return None
+    return [text for _, text in read_sources(None, shared.sources, shared.n, reading)]
+
+
+def targets_from_file(
+    shared: Shared, model: Model, judge: Judge, count: int | None, reading: Reading
+) -> tuple[TargetLabels, list[Target]]:
+    assert shared.targets is not None
+    rows = _first_rows(target_rows(shared.targets, reading), shared.targets, count, "targets")
+    labels = TargetLabels.for_target(model, judge, *rows[0])
+    for where, target in rows:
+        labels.parse(target, where)
+    return labels, [target for _, target in rows]
+
+
+def drawn_targets(shared: Shared, labels: TargetLabels, count: int) -> list[Target] | None:
+    """A judge's labels in turn, or targets like the labels of the model's training texts."""
+    if labels.judge:
+        return list(islice(cycle(labels.names), count))
+    unit = checked_unit(labels.model, shared.unit)
     if unit is None:
         return None
-    return _like_the_training_data(model, unit, count or shared.DEFAULT_TEXTS, shared.seed)
+    return _like_the_training_data(labels.model, unit, count, shared.seed)
 
 
 def _first_rows(
@@ -70,17 +87,33 @@ def _like_the_training_data(model: Model, unit: str, count: int, seed: int) -> l
 def real_texts(
     corpus: str, unit: str, count: int, seed: int, reading: Reading | None = None
 ) -> list[str]:
-    """A uniform sample of the corpus's stories or sentences, kept as it streams by."""
+    """A uniform sample of the corpus's stories or sentences."""
+    kept = _reservoir(_texts_of_unit(Rows(corpus, reading, labelled=False), unit), count, seed)
+    if len(kept) < count:
+        raise GuidekitError(
+            f"{corpus} has {len(kept)} texts of the unit {unit}, and {count} are needed"
+        )
+    return kept
+
+
+def reference_texts(
+    corpus: str, unit: str, seed: int, reading: Reading | None, besides: Iterable[str] = ()
+) -> list[str]:
+    """Real texts for metrics to measure against. None is among those that are measured."""
+    left_out = set(besides)
+    texts = _texts_of_unit(Rows(corpus, reading, labelled=False), unit)
+    return _reservoir((text for text in texts if text not in left_out), _REFERENCE_TEXTS, seed)
+
+
+def _reservoir(texts: Iterable[str], count: int, seed: int) -> list[str]:
+    """A uniform sample of up to `count`, kept as the texts stream by."""
     kept: list[str] = []
-    rng, seen = np.random.default_rng(seed), 0
-    for text in _texts_of_unit(Rows(corpus, reading, labelled=False), unit):
-        seen += 1
+    rng = np.random.default_rng(seed)
+    for seen, text in enumerate(texts, 1):
         if seen <= count:
             kept.append(text)
         elif (place := rng.integers(seen)) < count:
             kept[place] = text
-    if seen < count:
-        raise GuidekitError(f"{corpus} has {seen} texts of the unit {unit}, and {count} are needed")
     return kept
 
 

@@ -7,13 +7,23 @@ from typing import Any
 
 from guidekit.evaluation import cells
 from guidekit.evaluation.drift import Drift
-from guidekit.evaluation.inputs import comparison_contexts, comparison_targets
+from guidekit.evaluation.inputs import (
+    comparison_contexts,
+    comparison_sources,
+    drawn_targets,
+    targets_from_file,
+)
 from guidekit.evaluation.spec import Method, Spec
+from guidekit.models.judges.base import Judge
 from guidekit.models.loading import load_model
 from guidekit.models.model import Model
 from guidekit.plugin.base import Guidance
 from guidekit.plugin.registry import Registry
+from guidekit.rewriting.rewrite import rewrite
+from guidekit.rewriting.rewriter import RewriteOptions
+from guidekit.sampling.requests import Target
 from guidekit.sampling.sample import Samples, sample
+from guidekit.sampling.targets import TargetLabels
 from guidekit.support import files
 from guidekit.support.errors import GuidekitError
 
@@ -40,12 +50,13 @@ class Job:
 class Jobs:
     """`all` holds the jobs of the first seed.
 
-    `targets` is None if the model has no labels, and `contexts` if no file gives any.
+    `targets` is None if there are no labels to steer toward, and `contexts` and `sources` if no
+    file gives any. `judge` is the one that methods steer by.
     """
 
     def __init__(self, wanted: Spec, registry: Registry) -> None:
         shared = self._shared = wanted.shared
-        self._registry = registry
+        self._registry, self._reading = registry, wanted.reading
         self._model_named = cache(self._load)
         self._input_files: dict[str, str] = {}
         for method in wanted.methods:  # a mistyped name is found before a model is downloaded
@@ -53,17 +64,44 @@ class Jobs:
                 registry.find_spec(spec, Guidance)
 
         self.contexts = comparison_contexts(shared, wanted.reading)
+        self.sources = comparison_sources(shared, wanted.reading)
         model = self._model(shared.sample_arguments())
-        count = len(self.contexts) if self.contexts else shared.n
-        self.targets = comparison_targets(shared, model, count, wanted.reading)
+        self.judge = wanted.load_judge("judge")
+        count = len(self.sources or self.contexts or ()) or shared.n
+        self._labels, self.targets = self._targets(wanted, model, count)
         self._count = len(self.targets) if self.targets else count or shared.DEFAULT_TEXTS
 
-        self.all = [job for method in [*_BASELINES, *wanted.methods] for job in self._jobs(method)]
+        # With a judge's labels and no context, plain conditioning would be the unconditional row.
+        has_condition = not self._labels.judge or self._has_context
+        baselines = _BASELINES if has_condition else _BASELINES[:1]
+        self.all = [job for method in [*baselines, *wanted.methods] for job in self._jobs(method)]
         seen = set()
         for job in self.all:
             if (job.method.name, job.scale) in seen:
                 raise GuidekitError(f"the method {job.method.name} is given twice")
             seen.add((job.method.name, job.scale))
+
+    @property
+    def _has_context(self) -> bool:
+        return bool(self.contexts or self._shared.context)
+
+    def _targets(
+        self, wanted: Spec, model: Model, count: int | None
+    ) -> tuple[TargetLabels, list[Target] | None]:
+        shared = self._shared
+        if shared.targets is not None:
+            return targets_from_file(shared, model, self.judge, count, wanted.reading)
+        reads_judge = any(self._judge_uses(method) for method in wanted.methods)
+        needs_labels = model.labels and not self._has_context
+        labels = TargetLabels.for_no_target(
+            model, self.judge if reads_judge or needs_labels else None
+        )
+        return labels, drawn_targets(shared, labels, count or shared.DEFAULT_TEXTS)
+
+    def _judge_uses(self, method: Method) -> set[str]:
+        specs = method.arguments.get("guidance", ())
+        uses = {self._registry.find_spec(spec, Guidance).judge_use for spec in specs}
+        return {use for use in uses if use}
 
     def store_inputs(self, folder: Path) -> None:
         """Write the targets and contexts, and let each row name that file for its texts' sake."""
@@ -96,8 +134,11 @@ class Jobs:
         for pair in _ALTERNATIVES:
             if pair & method.arguments.keys():
                 arguments = {k: v for k, v in arguments.items() if k not in pair - {"model"}}
-        arguments |= method.arguments
+        arguments |= self._steering_judge(method) | method.arguments
         arguments["model"] = self._model(arguments)
+
+        if self.sources is None and arguments.keys() & RewriteOptions.describe().keys():
+            raise GuidekitError("--strength and --candidates are for rewriting; give --sources")
 
         scalable = (
             "scale" in self._registry.find_spec(arguments["guidance"][0], Guidance).describe()
@@ -105,12 +146,26 @@ class Jobs:
         scales = method.scales if scalable and method.scales else [arguments.get("scale")]
         return [self._job(method, arguments | {"scale": scale}) for scale in scales]
 
+    def _steering_judge(self, method: Method) -> dict[str, Judge]:
+        """A method that can do without the judge gets it only for targets in the judge's labels."""
+        has_its_own = method.arguments.keys() & {"judge", "labels"}
+        needs_one = self._labels.judge or "required" in self._judge_uses(method)
+        return {"judge": self.judge} if needs_one and not has_its_own else {}
+
     def _job(self, method: Method, arguments: dict[str, Any]) -> Job:
-        drift = Drift() if arguments["model"].process.name in Drift.processes else None
-        samples = sample(**arguments, plugins=self._registry, observers=filter(None, [drift]))
+        drift = None
+        if self.sources is not None:
+            file, reading = self._shared.sources, self._reading.given()
+            samples = rewrite(file=file, **arguments, **reading, plugins=self._registry)
+        else:
+            drift = Drift() if arguments["model"].process.name in Drift.processes else None
+            samples = sample(**arguments, plugins=self._registry, observers=filter(None, [drift]))
         run = samples.run
         scale = None if method in _BASELINES else getattr(run.plugins[0], "scale", None)
-        key = cells.identity(samples.settings, self.targets, self.contexts, plugins=run.all_plugins)
+        judge = [run.judge.digest] if run.judge else []
+        key = cells.identity(
+            samples.settings, self.targets, self.contexts, *judge, plugins=run.all_plugins
+        )
         return Job(method, scale, key, samples, drift, arguments)
 
     def _model(self, arguments: dict[str, Any]) -> Model:

@@ -19,11 +19,21 @@ class NoTargetsError(GuidekitError):
 
 
 class Judged:
-    """Texts, with (texts, labels) arrays of their targets and of the judge's scores."""
+    """Texts, with (texts, labels) arrays of their targets and of the judge's scores.
+
+    `sources` has what each text is a rewrite of, and `real` has real texts. Either may be empty.
+    """
 
     def __init__(
-        self, texts: list[str], targets: np.ndarray | None, scores: np.ndarray, labels: list[str]
+        self,
+        texts: list[str],
+        targets: np.ndarray | None,
+        scores: np.ndarray,
+        labels: list[str],
+        sources: Sequence[str] = (),
+        real: Sequence[str] = (),
     ) -> None:
+        self.sources, self.real = list(sources), list(real)
         self.texts, self.scores, self.labels = texts, scores, labels
         self.has_targets = targets is not None
         self._targets = targets

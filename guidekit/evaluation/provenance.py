@@ -21,13 +21,17 @@ if TYPE_CHECKING:
 
 def describe(wanted: Spec, jobs: "Jobs", scorer: Scorer, registry: Registry) -> dict[str, Any]:
     """As JSON values. `methods` is in the order of the comparison's cells."""
-    shared, judge = wanted.shared, scorer.judge
+    shared = wanted.shared
+    judges = [scorer.judge] if jobs.judge is scorer.judge else [scorer.judge, jobs.judge]
+    inputs = (shared.targets, shared.contexts, shared.sources, shared.corpus)
     return {
         "environment": environment(jobs.all[0].samples.run.model.device),
         "methods": [_method(job, registry) for job in jobs.all],
-        "judges": [{"name": judge.name, "labels": judge.labels, "digest": judge.digest}],
+        "judges": [
+            {"name": one.name, "labels": one.labels, "digest": one.digest} for one in judges
+        ],
         "metrics": [_plugin(metric, registry) for metric in scorer.metrics],
-        "files": file_digests(shared.targets, shared.contexts, shared.corpus, *registry.files),
+        "files": file_digests(*inputs, *registry.files),
     }
 
 

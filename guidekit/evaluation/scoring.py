@@ -15,35 +15,60 @@ from guidekit.support.errors import GuidekitError, NonFiniteError, crash, listin
 from guidekit.support.files import as_list
 
 MOST_ROWS = 100_000
+_NEEDS = {"sources": "rewritten texts, each with its source", "real": "real texts; give --corpus"}
 
 
 class Scorer:
-    """With no `metrics`, it uses every metric that is registered."""
+    """With no `metrics`, it uses every metric that is registered and has what it needs.
+
+    `real` holds texts to measure against. With `has_sources`, the texts will be rewrites.
+    """
 
     def __init__(
-        self, judge: Judge, metrics: Spec | Iterable[Spec], registry: Registry, device: str
+        self,
+        judge: Judge,
+        metrics: Spec | Iterable[Spec],
+        registry: Registry,
+        device: str,
+        real: Sequence[str] = (),
+        has_sources: bool = False,
     ) -> None:
-        specs = as_list(metrics) or registry.of_kind(Metric)
+        at_hand = {"real": bool(real), "sources": has_sources}
+        specs = as_list(metrics) or [
+            name
+            for name, cls in registry.of_kind(Metric).items()
+            if all(map(at_hand.get, cls.needs))
+        ]
         self.metrics = [registry.create(spec, Metric) for spec in specs]
         chosen = {metric.name for metric in self.metrics}
         companions = dict.fromkeys(name for metric in self.metrics for name in metric.beside)
         self.metrics += [registry.create(name, Metric) for name in companions if name not in chosen]
-        self.judge, self.device = judge, device
+        for metric in self.metrics:
+            if missing := [need for need in metric.needs if not at_hand.get(need)]:
+                raise GuidekitError(f"{metric.name} needs {_NEEDS.get(missing[0], missing[0])}")
+        self.judge, self.device, self.real = judge, device, real
 
     def load_metrics(self) -> None:
         for metric in self.metrics:
             call_metric(metric, "load", self.device)
 
-    def judged(self, texts: Sequence[str], targets: Sequence[Sequence[float]] | None) -> Judged:
+    def judged(
+        self,
+        texts: Sequence[str],
+        targets: Sequence[Sequence[float]] | None,
+        sources: Sequence[str] = (),
+    ) -> Judged:
         """`targets` are in the order of the judge's labels."""
         scores = self.judge.score(texts).double().numpy()
         vectors = None if targets is None else np.array(targets, float)
-        return Judged(list(texts), vectors, scores, self.judge.labels)
+        return Judged(list(texts), vectors, scores, self.judge.labels, sources, self.real)
 
     def measures(self, judged: Judged) -> dict[str, Measure]:
         """A metric that reads the targets is left out where there are none."""
         measures: dict[str, Measure] = {}
         for metric in self.metrics:
+            if "sources" in metric.needs and not judged.sources:  # as real texts have none
+                continue
             try:
                 measures |= measured(metric, judged)
             except NoTargetsError:

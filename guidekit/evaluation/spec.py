@@ -9,6 +9,8 @@ from typing import Any
 
 from guidekit.data.options import Reading
 from guidekit.evaluation.scoring import MOST_ROWS
+from guidekit.models.judges.base import Judge
+from guidekit.models.judges.loading import load_judge
 from guidekit.plugin.options import Options, option
 from guidekit.sampling.settings import Settings
 from guidekit.support import files
@@ -18,9 +20,10 @@ from guidekit.support.terminal import printable
 MOST_CELLS = 100
 MOST_SEEDS = 100
 _LISTS = ("methods", "scales", "seeds", "metrics", "plugins")
-_ONLY_FOR_METHODS = ("guidance", "scale", "schedule", "mask_last")
+_ONLY_FOR_METHODS = ("guidance", "scale", "schedule", "mask_last", "judge", "labels")
 _ONLY_FOR_ALL = ("n", "unit", "seed", "batch_size", "compile", "cuda_graphs", "targets", "device")
-_NOT_FOR_SAMPLE = ("corpus", "judge", "labels")
+_JUDGES = {"judge": "labels", "score_judge": "score_labels"}
+_NOT_FOR_SAMPLE = ("corpus", "sources", *_JUDGES, *_JUDGES.values())
 _WORD = re.compile(r"""(?:[^\s"']|"[^"]*"|'[^']*')+|(["'])""")
 _QUOTED = re.compile(r""""([^"]*)"|'([^']*)'""")
 _PLUGIN_WITH_OPTIONS = re.compile(r"(--[\w-]+=)?[\w+-]+:\w+=")
@@ -45,6 +48,11 @@ class Shared(Settings):
     corpus: str | None = None
     judge: str = "builtin"
     labels: str | None = None
+    score_judge: str | None = None
+    score_labels: str | None = None
+    sources: str | None = None
+    strength: float | None = None
+    candidates: int | None = None
 
     def sample_arguments(self) -> dict[str, Any]:
         given = {name: value for name, value in self.values().items() if value is not None}
@@ -73,7 +81,10 @@ class Method:
 
 @dataclass(frozen=True)
 class Spec:
-    """`shared.seed` is the first of the `seeds`. It also draws the targets and the real texts."""
+    """`shared.seed` is the first of the `seeds`. It also draws the targets and the real texts.
+
+    `judges` has those that were given as Python objects, by their option's name.
+    """
 
     shared: Shared
     methods: list[Method]
@@ -81,6 +92,13 @@ class Spec:
     metrics: list[Any]
     plugins: list[str]
     reading: Reading
+    judges: dict[str, Any]
+
+    def load_judge(self, key: str) -> Judge:
+        """The one that `judge` or `score_judge` gives."""
+        source = self.judges.get(key) or getattr(self.shared, key)
+        labels = getattr(self.shared, _JUDGES[key])
+        return load_judge(source, labels=labels, device=self.shared.device)
 
 
 def read_spec(path: files.PathLike | None, given: Mapping[str, Any]) -> Spec:
@@ -90,8 +108,7 @@ def read_spec(path: files.PathLike | None, given: Mapping[str, Any]) -> Spec:
         values = {key: value for key, value in values.items() if key not in ("seed", "seeds")}
     values |= given
     reading = Reading.take(values, where)
-    if isinstance(values.get("labels"), list | tuple):
-        values["labels"] = ",".join(map(str, values["labels"]))
+    judges = _take_judges(values)
     lists = {key: files.as_list(values.pop(key, ())) for key in _LISTS}
     if unknown := sorted(values.keys() - Shared.describe().keys()):
         valid = listing([*_LISTS, *Shared.describe(), *Reading.describe()])
@@ -108,7 +125,22 @@ def read_spec(path: files.PathLike | None, given: Mapping[str, Any]) -> Spec:
         values["seed"] = seeds[0]
     shared = Shared.create(values, where)
     plugins = [str(file) for file in lists["plugins"]]
-    return Spec(shared, methods, seeds or [shared.seed], lists["metrics"], plugins, reading)
+    return Spec(shared, methods, seeds or [shared.seed], lists["metrics"], plugins, reading, judges)
+
+
+def _take_judges(values: dict[str, Any]) -> dict[str, Any]:
+    """Leave only text in `values`, and return the judges that are Python objects."""
+    objects = {}
+    for key, labels in _JUDGES.items():
+        if isinstance(values.get(labels), list | tuple):
+            values[labels] = ",".join(map(str, values[labels]))
+        if isinstance(judge := values.get(key), Judge) or callable(judge):
+            objects[key] = judge
+            name = getattr(judge, "name", None) or getattr(judge, "__name__", "function")
+            values[key] = f"<{name}, from Python>"
+    if values.get("score_labels") and not values.get("score_judge"):
+        raise GuidekitError("--score-labels needs --score-judge")
+    return objects
 
 
 def _numbers(given: list[Any]) -> list[Any]:
@@ -133,7 +165,7 @@ def _from_file(path: Path) -> dict[str, Any]:
         return str(path.parent / value) if beside else value
 
     values = files.read_toml(path)
-    for key in values.keys() & {"model", "targets", "contexts", "corpus", "judge"}:
+    for key in values.keys() & {"model", "targets", "contexts", "corpus", "sources", *_JUDGES}:
         values[key] = located(values[key])
     return values | {
         "plugins": [located(file) for file in files.as_list(values.get("plugins", ()))]

@@ -92,10 +92,14 @@ class Order(Plugin):
 
 
 class Metric(Plugin):
-    """Measures finished texts. `about` describes its measures for tables and figures."""
+    """Measures finished texts. `about` describes its measures for tables and figures.
+
+    `needs` lists what it reads of `Judged` that is not always there: `sources`, or `real`.
+    """
 
     abstract = True
     about: ClassVar[Mapping[str, About]] = {}
+    needs: ClassVar[tuple[str, ...]] = ()
     beside: ClassVar[tuple[str, ...]] = ()  # metrics without which it misleads; they are added
 
     def load(self, device: str) -> None:

@@ -7,7 +7,7 @@ from guidekit.evaluation.results import FEWEST_TO_MARK
 
 def sample_size(results: dict[str, Any]) -> str:
     settings = results["settings"]
-    n, seeds, judge = settings["n"], settings["seeds"], settings["judge"]
+    n, seeds, judge = settings["n"], settings["seeds"], settings["scored_by"]
     if len(seeds) == 1:
         size = f"{n} texts a row (seed {seeds[0]})"
     else:

@@ -17,7 +17,7 @@ def write_report(folder: Path, results: dict[str, Any], cells: list[Cell]) -> Pa
     from guidekit.report.page import render_page
 
     formats.write_header(folder / "results.json", "comparison", results)
-    judge = results["settings"]["judge"]
+    judge = results["settings"]["scored_by"]
     cell_rows = [
         {key: cell[key] for key in ("method", "scale", "n", "empty")}
         | {"judge": judge, **_flat(cell["measures"]), **cell["cost"]}

@@ -61,7 +61,7 @@ def _drawn_words(
 
 
 def _ends_a_sentence(pieces: list[Piece]) -> bool:
-    return any(mark in piece.text for piece in pieces for mark in ".!?")
+    return any(mark in piece.text for piece in pieces for mark in ".!?\n")
 
 
 def _laid_out(
@@ -78,6 +78,6 @@ def _laid_out(
             continue
         size = max(1, token_count(span) + min(int(rng.choice(_GROWTH)), spare))
         spare -= size - token_count(span)
-        mark = Free.AFTER_SPACE if span[0].space else Free.NO_SPACE
+        mark = Free.AFTER_SPACE if span[0].after_space else Free.NO_SPACE
         tokens += [mark if tokens else first_mark] + [Free.ANY] * (size - 1)
     return Edit([int(token) for token in tokens], typed, kept)

@@ -6,15 +6,15 @@ import regex
 
 from guidekit.models.model import Model
 
-_PIECE = regex.compile(r"(?P<space>\s*)(?:(?P<word>\w+(?:['’-]\w+)*)|[^\w\s]+)")
+_PIECE = regex.compile(r"(?P<space> ?)(?:(?P<word>\w+(?:['’-]\w+)*)|[^\w\s]+)|\s+?(?= ?\S)")
 
 
 @dataclass(frozen=True)
 class Piece:
-    """A word or a run of punctuation. `text` begins with `space`, which stood before it."""
+    """A word, a run of punctuation, or spacing. If it comes `after_space`, `text` has that too."""
 
     text: str
-    space: str
+    after_space: bool
     is_word: bool
     tokens: list[int]
 
@@ -22,9 +22,9 @@ class Piece:
 def split_pieces(model: Model, text: str, has_context: bool) -> list[Piece]:
     pieces: list[Piece] = []
     for found in _PIECE.finditer(text.strip()):
-        after_space = not pieces and model.codec.starts_after_space(has_context)
-        tokens = model.encode(found[0], after_space=after_space)
-        pieces.append(Piece(found[0], found["space"], bool(found["word"]), tokens))
+        needs_a_space = not pieces and model.codec.starts_after_space(has_context)
+        tokens = model.encode(found[0], after_space=needs_a_space)
+        pieces.append(Piece(found[0], bool(found["space"]), bool(found["word"]), tokens))
     return pieces
 
 

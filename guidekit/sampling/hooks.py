@@ -48,8 +48,10 @@ def edit_prediction(
 
 
 @hookspec
-def edit_state(step: "Step", state: Tensor, move: Move | Unmasking) -> Tensor | None:
-    """Another next state, or None to leave it. `move` says how the process came to it."""
+def edit_state(
+    step: "Step", state: Tensor, move: Move | Unmasking, prediction: Prediction
+) -> Tensor | None:
+    """Another next state, or None to leave it. `move` says how `prediction` led to it."""
 
 
 @hookspec

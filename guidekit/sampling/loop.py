@@ -20,7 +20,7 @@ def denoise(batch: Batch) -> Tensor:
 
         state, move = process.move(step, prediction)
         for call in calls["edit_state"]:
-            edited = batch.call(call, state=state, move=move)
+            edited = batch.call(call, state=state, move=move, prediction=prediction)
             state = state if edited is None else check.state(call, edited)
         state = process.hold_state(step, state, move)
 

@@ -6,6 +6,7 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
+from guidekit.models.judges.base import Judge
 from guidekit.plugin.base import Plugin
 from guidekit.plugin.registry import Registry
 from guidekit.support.errors import GuidekitError
@@ -45,10 +46,10 @@ def recorded_rows(source: Any, field: str) -> Any:
     return unrecorded(f"a stream or a long list of {field}s", remedy)
 
 
-def recorded_judge(judge: Any) -> Any:
-    if judge is None or isinstance(judge, str | PathLike):
-        return judge and fspath(judge)
-    return unrecorded("a function or a loaded judge", "give it again")
+def recorded_judge(judge: Judge | None) -> dict[str, Any]:
+    if judge is None:
+        return {}
+    return judge.arguments or {"judge": unrecorded("a function as the judge", "give it again")}
 
 
 def recorded_target(target: Any) -> Any:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from os import PathLike
 from typing import Any
 
 from guidekit import __version__
@@ -145,7 +144,7 @@ def sample(
     origins = {registry.origins.get(type(plugin)) for plugin in run.all_plugins}
     plugin_files = [file for file in registry.files if file in origins]
     found = {loaded.name: loaded.digest} | record.file_digests(targets, contexts, *plugin_files)
-    if scorer and isinstance(judge, str | PathLike):
+    if scorer and scorer.arguments:
         found[f"the judge {scorer.name}"] = scorer.digest
     record.check_digests(digests or {}, found)
     # Trust in a repository's code is never recorded: a row from elsewhere must not grant it.
@@ -155,8 +154,7 @@ def sample(
         "guidance": [record.recorded_plugin(method, registry) for method in methods],
         "schedule": shape and record.recorded_plugin(shape, registry),
         "mask_last": mask_last,
-        "judge": record.recorded_judge(judge),
-        "labels": labels if labels is None or isinstance(labels, str) else list(labels),
+        **record.recorded_judge(scorer),
         "order": ordering and record.recorded_plugin(ordering, registry),
         "target": record.recorded_target(target),
         "targets": record.recorded_rows(targets, "target"),

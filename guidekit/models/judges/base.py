@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,10 +13,11 @@ _NEAREST = 1e-6  # to a probability of 0 or 1, beyond which float32 tells nothin
 
 
 class Judge(ABC):
-    """Scores texts, however long."""
+    """Scores texts, however long. `arguments` load it again, if it can be loaded by name."""
 
     name: str
     labels: list[str]
+    arguments: dict[str, Any] | None = None
 
     @property
     @abstractmethod

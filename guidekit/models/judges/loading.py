@@ -1,5 +1,6 @@
 """Load a judge of any kind."""
 
+import os
 from collections.abc import Sequence
 
 from guidekit.models.judges.base import Judge
@@ -30,16 +31,23 @@ def load_judge(
     given back.
     """
     given = label_names(labels, "labels") if labels else []
-    if are_sums(given):
-        return MergedJudge(load_judge(name, device=device, precision=precision), given)
+    judge = _load(name, given, device, precision)
+    if isinstance(name, str | os.PathLike):
+        judge.arguments = {"judge": os.fspath(name), "labels": given or None}
+    return judge
+
+
+def _load(name: JudgeSource, labels: list[str], device: str, precision: str) -> Judge:
+    if are_sums(labels):
+        return MergedJudge(_load(name, [], device, precision), labels)
     if isinstance(name, Judge):
-        if given:
+        if labels:
             raise GuidekitError("labels cannot rename a judge that is loaded already")
         return name
     if callable(name):
-        return FunctionJudge(name, given)
+        return FunctionJudge(name, labels)
 
     network = load_judge_network(str(name), device, precision)
-    if given and (output := entailment_output(network)) is not None:
-        return EntailmentJudge(str(name), given, network, output)
-    return ClassifierJudge(str(name), output_names(str(name), network, given), network)
+    if labels and (output := entailment_output(network)) is not None:
+        return EntailmentJudge(str(name), labels, network, output)
+    return ClassifierJudge(str(name), output_names(str(name), network, labels), network)

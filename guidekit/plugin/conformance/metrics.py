@@ -9,17 +9,18 @@ from guidekit.evaluation.scoring import call_metric, measured
 from guidekit.models.model import Model
 from guidekit.plugin.base import Metric
 from guidekit.plugin.conformance.names import REPEATS, UNCHANGED, Checks
-from guidekit.plugin.conformance.stand_ins import language_stand_in
+from guidekit.plugin.conformance.stand_ins import scorer_stand_ins
 
 _TEXTS = ["Tom was glad, so glad.", "", "Zoë lost her keys. She cried.", "No"]
+_REAL = ["It rained.", "Bo won a cup.", "Yes"]
 
 
 def metric_checks(metric: Metric, model: Model) -> Checks:
     targets, scores = np.random.default_rng(0).dirichlet(
         np.ones(len(model.labels)), (2, len(_TEXTS))
     )
-    original = Judged(_TEXTS, targets, scores, model.labels)
-    with language_stand_in(model):
+    original = Judged(_TEXTS, targets, scores, model.labels, _TEXTS[::-1], _REAL)
+    with scorer_stand_ins(model):
         call_metric(metric, "load", str(model.device))
 
     def totals(judged: Judged) -> dict[str, list[float]]:

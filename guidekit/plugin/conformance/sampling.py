@@ -16,6 +16,7 @@ from guidekit.diffusion.prediction import Prediction
 from guidekit.models.model import Model
 from guidekit.plugin.base import Guidance, Order, Plugin, Schedule
 from guidekit.plugin.conformance.names import AT_REST, INDEPENDENT, REPEATS, UNCHANGED, Checks
+from guidekit.plugin.conformance.stand_ins import judge_stand_in
 from guidekit.plugin.registry import Registry, Spec
 from guidekit.sampling.batch import Batch
 from guidekit.sampling.loop import denoise
@@ -79,6 +80,9 @@ class SamplingChecks:
         self.plugins: list[Plugin] = [] if isinstance(plugin, Order) else [plugin]
         if not isinstance(plugin, Guidance):
             self.plugins.insert(0, registry.create("cfg", Guidance, process))
+        self.judge = None
+        if isinstance(plugin, Guidance) and plugin.judge_use == "required":
+            self.judge = judge_stand_in(model.labels or ["one", "other"])
         self.order = plugin if isinstance(plugin, Order) else None
         if self.order is None and "order" in model.process.arguments:
             self.order = registry.create("confidence", Order)  # it needs x0 at every mask
@@ -133,6 +137,8 @@ class SamplingChecks:
             [*plugins, _Falling(top=weight), _Trace()],
             order=self.order,
             has_context=self._has_room_for_contexts(length),
+            judge=self.judge,
+            labels_are_the_judges=bool(self.judge and not self.model.labels),
             registry=self.registry,
         )
 
@@ -145,7 +151,10 @@ class SamplingChecks:
     def _trace(self, run: Run, texts: slice = slice(None)) -> Tensor:
         """(texts, steps, everything) predictions and states."""
         requests = Requests(
-            self.model, run.settings, contexts=_CONTEXTS if run.has_context else None
+            self.model,
+            run.settings,
+            contexts=_CONTEXTS if run.has_context else None,
+            judge=self.judge,
         )
         denoise(Batch(run, list(plans(run, requests))[texts]))
         trace = run.plugins[-1]

@@ -3,15 +3,18 @@
 import copy
 import tempfile
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from unittest import mock
+from zlib import crc32
 
 import torch
 from torch import nn
 
 from guidekit.models.denoiser import ConditionedShape
+from guidekit.models.judges.base import Judge
+from guidekit.models.judges.function import FunctionJudge
 from guidekit.models.loading import load_model
 from guidekit.models.masked_classifier import BagShape, MaskedClassifier
 from guidekit.models.masked_denoiser import MaskedDenoiser, OwnMaskedModel
@@ -50,16 +53,31 @@ def _scrambled(network: MaskedDenoiser) -> MaskedDenoiser:
     return network
 
 
-def language_stand_in(model: Model) -> AbstractContextManager[object]:
-    """Within the block, `load_language_model` gives an untrained one."""
+@contextmanager
+def scorer_stand_ins(model: Model) -> Iterator[None]:
+    """Within the block, `load_language_model` and `load_text_encoder` give untrained ones."""
 
-    def load(*_: Any, **__: Any) -> tuple[Any, Any]:
-        from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+    def load(_: str, auto_class: str, role: str) -> tuple[Any, Any]:
+        import transformers
 
-        tokenizer = PreTrainedTokenizerFast(
+        tokenizer = transformers.PreTrainedTokenizerFast(
             tokenizer_object=copy.deepcopy(model.tokenizer), eos_token="!"
         )
         sizes = {"n_embd": 8, "n_layer": 1, "n_head": 1, "bos_token_id": 0, "eos_token_id": 0}
-        return GPT2LMHeadModel(GPT2Config(vocab_size=len(tokenizer), **sizes)).eval(), tokenizer
+        config = transformers.GPT2Config(vocab_size=len(tokenizer), **sizes)
+        return getattr(transformers, auto_class).from_config(config).eval(), tokenizer
 
-    return mock.patch("guidekit.models.language.load_pretrained", load)
+    with (
+        mock.patch("guidekit.models.language.load_pretrained", load),
+        mock.patch("guidekit.models.encoder.load_pretrained", load),
+    ):
+        yield
+
+
+def judge_stand_in(labels: list[str]) -> Judge:
+    """Its scores follow from a text, and mean nothing."""
+
+    def by_checksum(texts: list[str]) -> list[list[int]]:
+        return [[1 + crc32((label + text).encode()) % 9 for label in labels] for text in texts]
+
+    return FunctionJudge(by_checksum, labels)

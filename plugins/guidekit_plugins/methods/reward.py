@@ -25,54 +25,50 @@ class Reward(Guidance):
         if run.settings.eta == 0 or run.temperature == 0:
             raise GuidekitError("its candidates are all alike at eta 0 or temperature 0")
         run.predict_everywhere()
-        self.scorer = run.judge
-        if self.judge or not self.scorer:
+        if run.judge and not self.judge:
+            self.scorer = run.judge
+        else:
             self.scorer = load_judge(self.judge or "builtin", device=str(run.model.device))
         self.wanted = ScorerTarget(run, self.scorer.labels, self.target)
 
-    def edit_prediction(self, step: Step, prediction: Prediction) -> None:
-        step.store["prediction"] = prediction
-
-    def edit_state(self, step: Step, state: Tensor) -> Tensor | None:
-        prediction, strength = step.store.pop("prediction", None), self.scale * step.weight
-        if prediction is None or not strength:
+    def edit_state(self, step: Step, state: Tensor, prediction: Prediction) -> Tensor | None:
+        strength = self.scale * step.weight
+        reads_no_state = step.last and step.process == "continuous"
+        if not strength or reads_no_state or not step.changing.any():
             return None
-        states = [state, *(step.redraw(prediction, number) for number in range(1, self.k))]
-        texts = [self.guess(step, prediction, candidate) for candidate in states]
+        states = self.candidates(step, state, prediction)
+        texts = [self.guess(step, candidate, prediction) for candidate in states]
         rewards = self.rewards(step, list(zip(*texts, strict=True))).to(state.device)
 
+        # The Gumbel trick: a draw in proportion to exp(strength·reward).
         gumbel = -(-step.uniform("reward", self.k).log()).log()
         chosen = (strength * rewards + gumbel).argmax(-1)
         return torch.stack(states, 1)[torch.arange(len(state)), chosen]
 
-    def guess(self, step: Step, prediction: Prediction, state: Tensor) -> list[str]:
-        """Each row's finished text. A noisy state needs a pass, while tokens can be read off."""
+    def candidates(self, step: Step, state: Tensor, prediction: Prediction) -> list[Tensor]:
+        """`state` and k − 1 other draws, each with the edits that earlier plugins made."""
+        unedited, *others = (step.redraw(prediction, number) for number in range(self.k))
+        if step.process == "continuous":
+            return [state, *(other + (state - unedited) for other in others)]
+        return [state, *(other.where(state == unedited, state) for other in others)]
+
+    def guess(self, step: Step, state: Tensor, prediction: Prediction) -> list[str]:
+        """Each row's finished text. Noise needs a pass, while masks take their likeliest tokens."""
         if step.process == "continuous":
             prediction = step.predict(Branch(step.condition), state)
         return step.model.decode(step.tokens(prediction, state))
 
     def rewards(self, step: Step, candidates: list[tuple[str, ...]]) -> Tensor:
-        """(rows, k) rewards. A text is scored once in a batch, and not where it has no rival."""
-        assert self.scorer is not None
-        known = step.store.setdefault("known", {})
-        targets = [tuple(target) for target in self.wanted.of(step).tolist()]
-        new = {}
-        for row, texts in enumerate(candidates):
-            if len(set(texts)) > 1:
-                keys = [(step.indices[row // step.slots], text) for text in texts]
-                new |= {key: row for key in keys if key not in known}
-        if new:
-            found = self.scorer.reward(
-                [text for _, text in new], torch.tensor([targets[row] for row in new.values()])
-            )
-            known |= zip(new, found.tolist(), strict=True)
-            step.count_pass("judge", rows=list(new.values()))
-        return torch.tensor(
-            [
-                [known.get((step.indices[row // step.slots], text), 0.0) for text in texts]
-                for row, texts in enumerate(candidates)
-            ]
-        )
+        """(rows, k) rewards. The judge reads a text once, and only where there is a choice."""
+        known = step.store.setdefault("rewards", {})
+        keys = [[(row // step.slots, text) for text in own] for row, own in enumerate(candidates)]
+        rivals = [(row, key) for row, own in enumerate(keys) if len(set(own)) > 1 for key in own]
+        if row_of := {key: row for row, key in rivals if key not in known}:
+            rows, texts = list(row_of.values()), [text for _, text in row_of]
+            found = self.scorer.reward(texts, self.wanted.of(step)[rows].cpu())
+            known.update(zip(row_of, found.tolist(), strict=True))
+            step.count_pass("judge", rows)
+        return torch.tensor([[known.get(key, 0.0) for key in own] for own in keys])
 
 
 def guidance_methods() -> list[type[Guidance]]:

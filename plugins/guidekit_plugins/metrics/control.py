@@ -23,12 +23,15 @@ class Control(Metric):
             headline=False,
             role="loss",
         ),
+        "score": About("Score", "The mean of a judge that gives one number. Higher is better."),
         "accuracy": About(
             "Top label", "Share of texts whose highest score is for the target's highest label."
         ),
     }
 
     def measure(self, judged: Judged) -> dict[str, Measure]:
+        if len(judged.labels) == 1:  # a function that gives one number
+            return {"score": Measure(judged.scores[:, 0])}
         targets, scores = judged.targets, judged.scores
         chosen = np.take_along_axis(targets, scores.argmax(1)[:, None], 1)[:, 0]
         return {

@@ -1,0 +1,134 @@
+"""Steering by a judge, toward labels that the model may never have learned."""
+
+import json
+import math
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+import guidekit
+from guidekit import GuidekitError
+
+
+def outcome(texts):
+    return [{"good": "won" in text, "bad": "lost" in text, "flat": "sat" in text} for text in texts]
+
+
+def wins(texts):
+    return [float("won" in text) for text in texts]
+
+
+def texts_of(*given, **options):
+    return [sample.text for sample in guidekit.sample(*given, **options)]
+
+
+def test_two_candidates_are_chosen_between_by_the_exponential_of_their_rewards(exact_masked):
+    # With no label, "he ___ today" is "won" with 0.2 and "lost" with 0.175.
+    p = 0.2 / 0.375
+    expected = p**2 + 2 * p * (1 - p) / (1 + math.exp(-1.5))
+    texts = texts_of(
+        model=exact_masked,
+        guidance="reward:k=2,scale=1.5",
+        judge=wins,
+        template="he ___1 today",
+        n=3000,
+        batch_size=3000,
+    )
+    assert Counter(texts)["he won today"] / 3000 == pytest.approx(expected, abs=0.025)
+
+
+@pytest.mark.parametrize("name", ["exact", "exact_masked"])
+def test_it_steers_toward_a_label_that_only_the_judge_has(name, request):
+    model, conditions = request.getfixturevalue(name), []
+    samples = list(
+        guidekit.sample(
+            "flat",
+            model=model,
+            guidance="reward",
+            judge=outcome,
+            n=40,
+            steps=12,
+            observers=[lambda step: conditions.append(step.condition.abs().sum().item())],
+        )
+    )
+    assert sum("sat" in sample.text for sample in samples) >= 24  # 9, unguided
+    assert samples[0].target == {"good": 0, "bad": 0, "flat": 1}
+    assert not any(conditions)
+
+
+def test_it_stacks_on_cfg_and_rests_where_the_mask_says(exact_masked):
+    calls = []
+
+    def likes_she(texts):
+        calls.append(len(texts))
+        return [{"glad": 1 + 99 * ("she" in text), "sad": 1} for text in texts]
+
+    common = {"model": exact_masked, "judge": likes_she, "n": 60, "order": "left"}
+    texts = texts_of("glad", guidance=["cfg:scale=4", "reward"], **common)
+    assert Counter(texts)["she won again"] > 30  # about 10 by cfg alone
+
+    calls.clear()
+    samples = list(guidekit.sample("glad", guidance="reward", mask_last=2, **common))
+    assert len(calls) == 2  # the trial text, and the first of three steps
+    assert sum(sample.passes.get("judge", 0) for sample in samples) == calls[1]
+
+
+def test_cfg_makes_one_pass_when_the_target_is_the_judges(exact_masked):
+    options = {"model": exact_masked, "judge": outcome, "n": 1}
+    (sample,) = guidekit.sample("bad", guidance=["cfg", "reward"], **options)
+    assert sample.passes["denoiser"] == 3
+
+
+def test_particles_takes_the_same_judge(exact_masked):
+    options = {"model": exact_masked, "guidance": "particles:k=16,every=0", "n": 20}
+    assert sum("sat" in text for text in texts_of("flat", judge=outcome, **options)) >= 18
+    assert all("won" in text for text in texts_of(judge=wins, **options))
+
+
+def test_with_no_target_the_judges_labels_take_turns(exact_masked):
+    samples = guidekit.sample(model=exact_masked, guidance="reward", judge=outcome)
+    tops = [max(sample.target, key=sample.target.get) for sample in samples]
+    assert tops == ["good", "bad", "flat"] * 3
+
+
+@pytest.mark.parametrize(
+    ("target", "options", "words"),
+    [
+        ("flat", {"guidance": "cfg"}, "cfg cannot steer .*that can: particles, reward"),
+        ("glad", {"guidance": "cfg"}, "cfg cannot steer by the judge outcome"),
+        ("odd", {"guidance": "reward"}, "no label 'odd'.*good, bad, flat.*glad, sad in exact"),
+        ("glad", {"guidance": "reward"}, "its labels are not the target's"),
+        ("flat", {"guidance": "reward", "temperature": 0}, "all alike"),
+    ],
+)
+def test_what_cannot_be_steered_is_refused(exact_masked, target, options, words):
+    with pytest.raises(GuidekitError, match=words):
+        guidekit.sample(target, model=exact_masked, judge=outcome, **options)
+
+
+def test_a_row_records_its_judge_and_can_be_made_again(cli, toy, scorers):
+    flags = ["--model", toy.model, "--judge", scorers.emotions, "--labels", "a,b,c,d"]
+    flags += ["--guidance", "reward:k=2", "--target", "C", "--steps", 3, "-n", 1]
+    row = json.loads(cli("sample", *flags, "--json").stdout)
+    assert row["target"] == {"a": 0, "b": 0, "c": 1, "d": 0}
+    assert texts_of(**row["settings"]["arguments"]) == [row["text"]]
+
+
+def test_compare_draws_the_judges_labels_and_can_score_by_another(exact_masked, monkeypatch):
+    monkeypatch.setattr("guidekit.report.figures.draw_figures", lambda *_: [])
+    monkeypatch.setattr("guidekit.evaluation.jobs.load_model", lambda *_, **__: exact_masked)
+
+    def contrary(texts):
+        return [{"good": "lost" in t, "bad": "won" in t, "flat": "sat" in t} for t in texts]
+
+    options = {"methods": ["reward"], "judge": outcome, "metrics": ["control"], "n": 30}
+    own = guidekit.compare(output="own", **options)
+    other = guidekit.compare(output="other", score_judge=contrary, **options)
+
+    assert [cell["method"] for cell in own["cells"]] == ["unconditional", "reward"]
+    assert "reward steers by the judge that scores it" in Path(own["report"]).read_text()
+    assert other["settings"]["notes"] == []
+    assert own["cells"][1]["measures"]["accuracy"]["value"] > 0.6
+    assert other["cells"][1]["measures"]["accuracy"]["value"] < 0.4
+    assert [judge["name"] for judge in other["provenance"]["judges"]] == ["contrary", "outcome"]
