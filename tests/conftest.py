@@ -102,6 +102,9 @@ def scorers(tmp_path_factory, toy):
         for name, names in labels.items()
     }
     networks["language"] = hf.GPT2LMHeadModel(hf.GPT2Config(**sizes))
+    for name, names in {"sentiment": "NEGATIVE POSITIVE", "entailment": "no entailment"}.items():
+        config = hf.GPT2Config(id2label=dict(enumerate(names.split())), **sizes)
+        networks[name] = hf.GPT2ForSequenceClassification(config)
     for name, network in networks.items():
         network.save_pretrained(folder / name)
         tokenizer.save_pretrained(folder / name)

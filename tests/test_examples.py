@@ -157,3 +157,32 @@ def test_the_docs_name_every_plugin_and_link_to_files_that_exist():
     registry = Registry()
     for plugin, origin in registry.origins.items():
         assert f"`{plugin.name}`" in manual or origin != "guidekit"
+
+
+@pytest.mark.parametrize(("script", "lines"), [("own_judge", 3), ("rewrite", 4)])
+def test_a_judge_and_a_rewrite_from_python(capsys, script, lines):
+    runpy.run_path(EXAMPLES / f"{script}.py")
+    assert len(set(capsys.readouterr().out.splitlines())) == lines
+
+
+@pytest.mark.parametrize("line", "".join(blocks("docs/how-to.md", "console")).splitlines())
+def test_the_how_tos(cli, scorers, line):
+    """Untrained networks stand in for those that download."""
+    stand_ins = {
+        "stories": "builtin",
+        "distilbert/distilbert-base-uncased-finetuned-sst-2-english": scorers.sentiment,
+        "facebook/bart-large-mnli": scorers.entailment,
+        "--score-judge builtin": f"--score-judge {scorers.emotions}",
+        "examples/": f"{EXAMPLES}/",
+    }
+    for name, stand_in in stand_ins.items():
+        line = line.replace(name, stand_in)
+    command = [*shlex.split(line)[1:], "-n", 2, "--steps", 2]
+    if command[0] == "compare":
+        command += ["--metric", "control"]
+        command += [] if "--judge" in command else ["--judge", scorers.emotions]
+
+    printed = cli(*command).stdout
+    written = [command[command.index(flag) + 1] for flag in ("-o", "--trace") if flag in command]
+    assert all(Path(name).exists() for name in written)
+    assert written or len(printed.splitlines()) == 2

@@ -20,7 +20,7 @@ from guidekit.sampling.stream import Sample, as_sample, stream
 
 _TEXTS_AT_ONCE = 32
 # What a candidate's merit counts, beside its fit to the target.
-_FLUENCY, _MEANING = 2.0, 4.0
+_FLUENCY, _MEANING = 2.0, 8.0
 
 
 class RewriteOptions(Options):
@@ -85,22 +85,21 @@ class Rewriter:
 
     def _sampled(self, texts: list[_Text]) -> list[_Candidate]:
         """The distinct new texts that the edits lead to."""
-        edits = [(text, edit) for text in texts for edit in self._edits(text)]
+        edits = [
+            (text, number, edit) for text in texts for number, edit in enumerate(self._edits(text))
+        ]
         plans = (
             replace(text.plan, tokens=edit.tokens, typed=edit.typed, variant=number)
-            for number, (text, edit) in zip(self._variants(texts), edits, strict=True)
+            for text, number, edit in edits
         )
         candidates: dict[tuple[int, str], _Candidate] = {}
-        for (text, edit), sample in zip(edits, stream(self._run, plans, {}), strict=True):
+        for (text, _, edit), sample in zip(edits, stream(self._run, plans, {}), strict=True):
             text.cost.update(sample.passes)
             pieces = self._pieces(sample.text)
             if sample.text != text.source and 0 < token_count(pieces) <= self._room(text):
                 candidate = _Candidate(text, edit, sample.text, pieces)
                 candidates.setdefault((text.plan.index, sample.text), candidate)
         return list(candidates.values())
-
-    def _variants(self, texts: list[_Text]) -> list[int]:
-        return list(range(self._options.candidates)) * len(texts)
 
     def _edits(self, text: _Text) -> list[Edit]:
         run, rng = self._run, plan_rng(self._run, text.plan.index, "edits")

@@ -1,0 +1,12 @@
+"""Steer by a function of your own: python examples/own_judge.py"""
+
+import guidekit
+
+
+def alliteration(texts):
+    """One number for each text, and higher is better."""
+    return [sum(word[0] == "s" for word in text.lower().split()) for text in texts]
+
+
+for sample in guidekit.sample(guidance="reward", judge=alliteration, n=3):
+    print(sample.text)
