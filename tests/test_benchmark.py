@@ -1,5 +1,6 @@
 import json
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -24,6 +25,7 @@ from guidekit.sampling.loop import denoise
 from guidekit.sampling.plan import plans
 from guidekit.sampling.requests import Requests
 from guidekit.sampling.settings import Settings
+from guidekit.support.devices import has_onednn
 from guidekit.training.denoiser import DenoiserTask
 from guidekit.training.presets import merged
 from guidekit_plugins.methods.cfg import CFG
@@ -152,6 +154,15 @@ def test_bench_times_a_random_masked_network_with_no_download(cli, monkeypatch):
     assert sampling["hooks_over_hand_written"] == 1.01
     assert result["at_ten_times_the_size"]["sample_time"] == 10
     assert "validation_loss" not in result
+
+
+@pytest.mark.skipif(not has_onednn(torch.device("cpu")), reason="no x86 CPU")
+def test_int8_changes_the_bundled_models_loss_a_little(cli, monkeypatch):
+    Path("a.txt").write_text("".join(f"Tom had {n} dogs, and loved them all.\n" for n in range(16)))
+    monkeypatch.setattr(timing, "rates", lambda works, *_: dict.fromkeys(works, 1))
+    flags = ("--precision", "int8", "--texts", "a.txt", "--device", "cpu", "--json")
+    loss = json.loads(cli("bench", "--model", "builtin", *flags).stdout)["validation_loss"]
+    assert 0 < abs(loss["rise_in_int8"]) < 0.05
 
 
 def test_a_rise_in_the_loss_is_taken_on_the_same_masks(networks):

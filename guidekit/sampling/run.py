@@ -18,7 +18,7 @@ from guidekit.plugin.registry import Registry
 from guidekit.sampling.dispatch import calls_by_hook
 from guidekit.sampling.ordering import CheckedOrder
 from guidekit.sampling.settings import Settings
-from guidekit.support.devices import should_compile, uses_bf16
+from guidekit.support.devices import sampling_precision, should_compile
 from guidekit.support.errors import GuidekitError, listing
 from guidekit.support.files import PathLike
 
@@ -68,9 +68,7 @@ class Run:
         if (settings.length or 0) > model.max_length:
             raise GuidekitError(f"length is over the model's limit of {model.max_length:,} tokens")
         self.levels = self.levels_for(settings.length or self._usual_length())
-        self.bf16 = uses_bf16(model.device, settings.precision)
-        if model.embeddings.dtype == torch.bfloat16 and not self.bf16:
-            raise GuidekitError(f"{model.name} was loaded in bf16; give precision bf16 here too")
+        self.bf16 = _checked_precision(model, settings) == "bf16"
         if should_compile(model.device, settings.compile):
             model.compile()
         if settings.cuda_graphs:
@@ -207,6 +205,22 @@ def checked_unit(model: Model, unit: str | None) -> str | None:
         units = listing(model.statistics)
         raise GuidekitError(f"the model was trained on no {unit}; its units: {units}")
     return unit or model.unit
+
+
+def _checked_precision(model: Model, settings: Settings) -> str:
+    """The run's precision, if the model was loaded in a way that allows it."""
+    precision = sampling_precision(model.device, settings.precision)
+    held_in_bf16 = model.embeddings.dtype == torch.bfloat16
+    loaded = "int8" if model.int8 else "bf16" if held_in_bf16 else None
+    if loaded not in (None, precision):
+        raise GuidekitError(
+            f"{model.name} was loaded in {loaded}; give precision {loaded} here too"
+        )
+    if precision == "int8" and not model.int8:
+        raise GuidekitError(f"{model.name} was not loaded in int8; give load_model precision int8")
+    if precision == "int8" and settings.compile:
+        raise GuidekitError("int8 cannot be compiled; give --precision int8 or --compile, not both")
+    return precision
 
 
 def _with_defaults(settings: Settings, model: Model, unit: str | None) -> Settings:

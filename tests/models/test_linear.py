@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+import guidekit
 from guidekit.models.linear import use_int8, use_onednn
 from guidekit.support.devices import has_onednn
 from operations import recording
@@ -70,3 +71,28 @@ def test_the_largest_integers_do_not_overflow():
     layer.weight.fill_(1)
     use_int8([layer])
     assert torch.allclose(layer(torch.ones(4, 511)), torch.tensor(511.0))
+
+
+@pytest.mark.parametrize(
+    ("name", "guidance"), [("builtin", "keywords:words=dog"), ("bert", "cfg"), ("qwen", "auto")]
+)
+def test_both_processes_sample_in_int8_and_record_it(networks, name, guidance):
+    called, model = [], vars(networks).get(name, name)
+    options = {"model": model, "guidance": guidance, "n": 1, "length": 4, "steps": 2}
+    samples = guidekit.sample(precision="int8", device="cpu", **options)
+    with recording(called):
+        (made,) = samples
+    assert "qlinear_pointwise" in called
+    assert made.settings["weights"] == guidekit.load_model(model).digest
+    assert next(guidekit.sample(**made.settings["arguments"], device="cpu")).text == made.text
+
+
+def test_int8_is_refused_where_it_would_not_run(cli, bundled, monkeypatch):
+    with pytest.raises(guidekit.GuidekitError, match="was not loaded in int8"):
+        guidekit.sample(model=bundled, precision="int8")
+    with pytest.raises(guidekit.GuidekitError, match="was loaded in int8"):
+        guidekit.sample(model=guidekit.load_model(precision="int8", device="cpu"))
+    int8 = ("sample", "--precision", "int8", "--device", "cpu")
+    cli.refuses("cannot be compiled", *int8, "--compile")
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"architecture": "arm64"})
+    cli.refuses("only on an x86 CPU", *int8)
