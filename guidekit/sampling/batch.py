@@ -52,7 +52,7 @@ class Batch:
         step.contexts = [row.context for row in rows]
         step.known = tokens if run.layout else None
         step.free = tokens < 0
-        step.index, step.store = 0, {}
+        step.index, step.store, step.edited = 0, {}, False
         step.x_t = self.process.first_state(step)
         step.previous = torch.zeros_like(step.x_t)
 

@@ -88,6 +88,10 @@ class Checks:
         self._verdicts.append(tensor.sum().isfinite())
         self._errors.append(NonFiniteError(f"{self._location(name)}: it gave NaN or infinity"))
 
+    def not_nan(self, name: str, tensor: Tensor) -> None:
+        self._verdicts.append(~tensor.isnan().any())
+        self._errors.append(NonFiniteError(f"{self._location(name)}: it gave NaN"))
+
     def finish(self) -> None:
         """Raise for the first value that was wrong."""
         verdicts = torch.stack(self._verdicts).tolist() if self._verdicts else []

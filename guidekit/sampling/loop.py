@@ -21,7 +21,8 @@ def denoise(batch: Batch) -> Tensor:
         state, move = process.move(step, prediction)
         for call in calls["edit_state"]:
             edited = batch.call(call, state=state, move=move, prediction=prediction)
-            state = state if edited is None else check.state(call, edited)
+            if edited is not None:
+                state, step.edited = check.state(call, edited), True
         state = process.hold_state(step, state, move)
 
         for call in calls["select"]:

@@ -7,29 +7,28 @@ from torch import Tensor
 
 from guidekit.diffusion.masked.drawing import Draw
 from guidekit.plugin.base import Order
-from guidekit.support.errors import GuidekitError, NonFiniteError, plugin_errors
+from guidekit.support.errors import GuidekitError, plugin_errors
 
 if TYPE_CHECKING:
     from guidekit.sampling.step import Step
 
 
 class CheckedOrder:
-    """A `blind` order needs no prediction."""
+    """A `blind` order needs no prediction. One that `sets_the_pace` may open more than are due."""
 
     def __init__(self, plugin: Order) -> None:
         self.plugin = plugin
         self.methods = {name: getattr(plugin, name) for name in ("priority", "score", "count")}
         self.eager = plugin.eager
         self.blind = type(plugin).priority is not Order.priority
+        self.sets_the_pace = self.eager or type(plugin).count is not Order.count
 
     def priority(self, step: "Step") -> Tensor:
         return self._checked(step, "priority", step.x_t.shape, step).float()
 
     def score(self, step: "Step", draw: Draw) -> Tensor:
         scores = self._checked(step, "score", draw.tokens.shape, step, draw).float()
-        # A NaN that comes from the prediction is reported under the plugin that made it.
-        if (scores.isnan() & ~draw.confidence.isnan()).any():
-            raise NonFiniteError(f"{self.plugin.name}, at step {step.index}: it gave NaN")
+        step.checks.not_nan(self.plugin.name, scores)
         return scores
 
     def count(self, step: "Step", scores: Tensor, due: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from guidekit.sampling.branch import Branch
 
 if TYPE_CHECKING:
     from guidekit.sampling.batch import Batch
+    from guidekit.sampling.checks import Checks
 
 
 class Step:
@@ -48,6 +49,7 @@ class Step:
     weight: float  # f, from the schedule and the mask
     places: Tensor  # (rows, places): the position in the text of each entry of x0
     changing: Tensor  # (rows, places), True where the state may change
+    edited: bool  # whether `edit_state` has given a state in this batch
     store: dict[str, Any]  # the calling plugin's own. Its tensors follow the rows through `select`
 
     def __init__(self, batch: "Batch") -> None:
@@ -55,6 +57,11 @@ class Step:
         self.run = batch.run
         self.model = batch.run.model
         self._draw = 0
+
+    @property
+    def checks(self) -> "Checks":
+        """For the loop's own use."""
+        return self._batch.checks
 
     def scale(self, scale: float) -> float:
         """This step's scale, for a method that is plain conditioning at 1: 1 + (scale − 1)·f."""

@@ -1,6 +1,7 @@
-"""A masked step does no work twice, and leaving work out changes no text."""
+"""A masked step does no work twice and waits for nothing, and that changes no text."""
 
 import shutil
+from contextlib import ExitStack, contextmanager
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ from guidekit import MASK
 from guidekit.models import grouping, masked
 from guidekit.models.model import Context
 from guidekit.sampling.reuse import Reuse
+from guidekit_plugins.orders.confidence import Confidence
+from operations import HIDDEN_WAITING, WAITING, recording
 from stand_ins import SIZES
 
 
@@ -110,3 +113,105 @@ def test_reuse_changes_no_text_and_no_cost_depends_on_the_batch(exact_masked, mo
     assert [s.text for s in afresh] == [s.text for s in reused]
     for ours, theirs in zip(reused, afresh, strict=True):
         assert ours.passes["denoiser"] < theirs.passes["denoiser"]
+
+
+@contextmanager
+def within_the_steps(manager):
+    """An observer that holds a context from the end of the first step to that of the last."""
+    with ExitStack() as stack:
+
+        def observe(step):
+            if step.last:
+                stack.close()
+            elif step.index == 0:
+                stack.enter_context(manager)
+
+        yield observe
+
+
+def waits(monkeypatch, **options):
+    """The operations of a run's steps that would wait for a GPU."""
+    called = []
+    monkeypatch.setattr(masked, "is_host", lambda device: False)
+    with within_the_steps(recording(called)) as observer:
+        texts(observers=[observer], **options)
+    assert "argmax" in called
+    return (WAITING | HIDDEN_WAITING).intersection(called)
+
+
+ON_SCHEDULE = [
+    {"order": "random", "steps": 9},
+    {"order": "left", "template": "The ___3 near ___2.", "length": None},
+    {"order": "confidence", "block": 2},
+    {"order": "margin", "guidance": "adaptive"},
+    {"order": "entropy", "guidance": "negative:context=The oven.", "temperature": 0, "steps": 3},
+]
+FEW = {"context": "The moon.", "length": 5, "n": 2}
+
+
+@pytest.mark.parametrize("options", ON_SCHEDULE)
+@pytest.mark.parametrize("name", ["modernbert", "qwen"])
+def test_no_step_on_the_schedule_waits_for_the_device(
+    networks, modernbert, monkeypatch, name, options
+):
+    folder = modernbert if name == "modernbert" else networks.qwen
+    assert not waits(monkeypatch, model=folder, **FEW | options)
+
+
+@pytest.mark.parametrize("options", [{"order": "threshold"}, {"guidance": "remask"}])
+def test_a_step_off_the_schedule_waits_to_count_its_masks(networks, monkeypatch, options):
+    assert waits(monkeypatch, model=networks.qwen, **FEW | options) == {"tolist"}
+
+
+@pytest.mark.parametrize("order", ["random", "confidence"])
+@pytest.mark.parametrize("pace", [{}, {"steps": 3}, {"steps": 16}, {"steps": 7, "block": 3}])
+def test_the_schedule_gives_the_places_that_counting_gives(networks, order, pace):
+    class Same(guidekit.Guidance):
+        processes = ("masked",)
+
+        def edit_state(self, state):
+            return state
+
+    def places(*guidance):
+        seen = []
+        observers = [lambda step: seen.append(step.places.tolist())]
+        texts(model=model, guidance=guidance, order=order, observers=observers, **options)
+        return seen
+
+    model = guidekit.load_model(networks.bert)
+    options = {"template": "The ___4 near ___3.", "n": 2, **pace}
+    assert places() == places(Same())
+
+
+def test_an_orders_nan_is_still_reported_under_its_name(exact_masked):
+    class Broken(Confidence):
+        name = "broken"
+
+        def score(self, step, draw):
+            return draw.confidence * (torch.nan if step.index == 1 else 1)
+
+    with pytest.raises(guidekit.GuidekitError, match="broken, at step 1: it gave NaN"):
+        texts(model=exact_masked, order=Broken())
+
+
+@contextmanager
+def no_waiting_on_cuda():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("options", ON_SCHEDULE)
+def test_no_step_on_the_schedule_waits_for_a_gpu(modernbert, options):
+    with within_the_steps(no_waiting_on_cuda()) as observer:
+        assert len(texts(model=modernbert, observers=[observer], **FEW | options)) == 2
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("options", [*ON_SCHEDULE, {"order": "threshold"}, {"guidance": "remask"}])
+def test_a_gpu_writes_the_cpus_texts_in_fp32(modernbert, options):
+    options = FEW | options | {"model": modernbert, "precision": "fp32"}
+    assert texts(device="cuda", **options) == texts(device="cpu", **options)

@@ -74,15 +74,31 @@ class Masked(Process):
     def places(self, step: "Step") -> Places:
         candidates = self._candidates(step)
         if step.run.predicts_everywhere:
-            needs_pass = (step.x_t == MASK).any(-1)
-            counts = (needs_pass * step.length).tolist()
             index = torch.arange(step.length, device=step.x_t.device).expand_as(candidates)
         else:
-            counts = candidates.sum(-1).tolist()
             index = candidates.byte().argsort(dim=-1, descending=True, stable=True)
+        counts = self._place_counts(step, candidates)
         index = index[:, : max(counts)]
         rows = [row for row, count in enumerate(counts) if count]
         return Places(index, candidates.gather(1, index), rows)
+
+    def _place_counts(self, step: "Step", candidates: Tensor) -> list[int]:
+        """How many predictions each row needs. Off the schedule, only the device knows that."""
+        if not (step.edited or step.run.order.sets_the_pace):
+            return [self._scheduled_count(step)] * len(candidates)
+        if step.run.predicts_everywhere:
+            return ((step.x_t == MASK).any(-1) * step.length).tolist()
+        return candidates.sum(-1).tolist()
+
+    def _scheduled_count(self, step: "Step") -> int:
+        """The count of every row that has opened just the masks that were due."""
+        masks, staying = _masks_at(step.level, step), _masks_at(step.next_level, step)
+        if step.run.predicts_everywhere:
+            return step.length if masks else 0
+        if step.run.order.blind or masks == staying:
+            return masks - staying
+        opened = step.free_count - masks
+        return min(self._block_end(step), step.free_count) - opened
 
     def _candidates(self, step: "Step") -> Tensor:
         """The (rows, length) masks that may open in this step."""
@@ -94,15 +110,17 @@ class Masked(Process):
 
     def _reached(self, step: "Step") -> Tensor:
         """The (rows, length) free places of the block in hand, and of the blocks before it."""
+        return step.free & (step.free.cumsum(-1) <= self._block_end(step))
+
+    def _block_end(self, step: "Step") -> int:
+        """How many free places there are up to the end of the block in hand."""
         block = step.run.settings.block or step.length
         scheduled = round(step.level.alpha * step.free_count)
-        block_end = (scheduled // block + 1) * block
-        return step.free & (step.free.cumsum(-1) <= block_end)
+        return (scheduled // block + 1) * block
 
     def _due(self, step: "Step") -> Tensor:
         """How many masks each row must open to be at the next level. Remasking adds to that."""
-        staying = round(step.next_level.sigma * step.free_count)
-        due = (step.x_t == MASK).sum(-1) - staying
+        due = (step.x_t == MASK).sum(-1) - _masks_at(step.next_level, step)
         return due.clamp(min=1 if step.run.order.eager else 0)
 
     def move(self, step: "Step", prediction: Prediction) -> tuple[Tensor, Unmasking]:
@@ -152,6 +170,11 @@ class Masked(Process):
         self, model: Any, tokens: Tensor, labels: Tensor, random: Randomness, config: "TrainConfig"
     ) -> Tensor:
         return unmasking_loss(model, tokens, labels, random, config)
+
+
+def _masks_at(level: Level, step: "Step") -> int:
+    """How many masks the schedule leaves in a row at this level."""
+    return round(level.sigma * step.free_count)
 
 
 def _best(scores: Tensor, eligible: Tensor, counts: Tensor) -> Tensor:
