@@ -97,6 +97,18 @@ def test_no_kind_of_training_pass_is_first_compiled_on_the_clock(monkeypatch):
     assert passes == {(n, grad) for n in (8, 10, 12, 13, 15, 58) for grad in (False, True)}
 
 
+@pytest.mark.parametrize(("preset", "tokens"), [("tiny", 98_304), ("paper", None)])
+def test_a_gpu_is_timed_on_the_batches_that_train_would_choose(monkeypatch, preset, tokens):
+    def stop(recipe, *_, **changes):
+        raise TimeoutError(changes.get("batch_tokens"))
+
+    monkeypatch.setattr("guidekit.training.filling.gpu_memory", lambda _: 80 * 2**30)
+    monkeypatch.setattr("guidekit.benchmark.training._corpus", lambda *_: None)
+    monkeypatch.setattr("guidekit.benchmark.training._trainer", stop)
+    with pytest.raises(TimeoutError, match=str(tokens)):
+        guidekit.bench(preset=preset, device="cpu")
+
+
 def test_a_slow_spell_meets_all_contestants_alike(monkeypatch):
     clock = SimpleNamespace(now=0.0)
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock.now))
@@ -181,6 +193,7 @@ def test_a_rise_in_the_loss_is_taken_on_the_same_masks(networks):
         ("--model builtin --preset tiny", "not both"),
         ("--texts a.txt", "need --model"),
         ("--model random --precision bf16 --texts a.txt", "for a trained model"),
+        ("--cuda-graphs --device cpu", "on a CUDA device"),
         ("--precision fp8", "precision must be"),
     ],
 )

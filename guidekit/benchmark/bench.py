@@ -40,6 +40,7 @@ def bench(
     texts: PathLike | None = None,
     seconds: float = 5.0,
     compile: bool = False,
+    cuda_graphs: bool = False,
     scaling: bool = False,
     quality: bool = False,
     device: str = "auto",
@@ -54,6 +55,8 @@ def bench(
         raise GuidekitError("give --preset or --model, not both")
     if model is None and (family or trust_remote_code or texts):
         raise GuidekitError("--family, --trust-remote-code and --texts need --model")
+    if cuda_graphs and (model is not None or place.type != "cuda"):
+        raise GuidekitError("--cuda-graphs is for a preset on a CUDA device")
     if texts and (not precisions or model == _RANDOM):
         raise GuidekitError("--texts is for a trained model in another --precision, such as int8")
     given_texts = losses.read_texts(texts) if texts else None
@@ -64,7 +67,8 @@ def bench(
     with tempfile.TemporaryDirectory() as scratch:
         if model is None:
             about = {"preset": preset or "small"}
-            sections = _of_a_preset(about["preset"], precisions, compile, device, seconds)
+            options = {"compile": compile, "cuda_graphs": cuda_graphs}
+            sections = _of_a_preset(about["preset"], options, precisions, device, seconds)
             growth = partial(whole_commands.growth, device)
         else:
             about = {"model": str(model)}
@@ -97,9 +101,9 @@ def _other_precisions(device: torch.device, asked: str) -> list[str]:
 
 
 def _of_a_preset(
-    preset: str, precisions: list[str], compile: bool, device: str, seconds: float
+    preset: str, options: dict[str, bool], precisions: list[str], device: str, seconds: float
 ) -> Sections:
-    overrides = {"training": {"compile": compile}}
+    overrides = {"training": options}
     recipe = presets.merged("bench", Architecture, presets.preset_sections(preset), overrides)
     bundled = load_model(device=device)
 
@@ -107,16 +111,19 @@ def _of_a_preset(
         model = untrained.continuous_model(recipe, bundled)
         model.network.to(bundled.device).eval().requires_grad_(False)
         speed_up(model, int8=precision == "int8")
-        if compile and not model.int8:
+        if options["compile"] and not model.int8:
             model.compile()
+        if options["cuda_graphs"]:
+            model.use_cuda_graphs()
         return model
 
     def sampling() -> Figures:
         others = {name: untrained_in(name) for name in precisions}
         return continuous.measure(untrained_in("auto"), others, seconds)
 
+    fill = preset not in presets.FIXED_BATCHES
     return {
-        "training": lambda: training.measure(recipe, bundled, device, seconds),
+        "training": lambda: training.measure(recipe, bundled, device, seconds, fill=fill),
         "sampling": sampling,
     }
 

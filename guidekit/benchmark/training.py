@@ -3,8 +3,9 @@
 import math
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
-from itertools import count, repeat
+from itertools import count, product, repeat
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from guidekit.benchmark.timing import Figures, Work
 from guidekit.data.corpus import Corpus, Split, write_splits
 from guidekit.models.model import Model
 from guidekit.support.devices import has_fast_int8
-from guidekit.training import presets
+from guidekit.training import filling, presets
 from guidekit.training.config import TrainConfig
 from guidekit.training.denoiser import DenoiserTask
 from guidekit.training.loop import Trainer
@@ -24,14 +25,20 @@ from guidekit.training.workspace import Workspace, open_workspace
 
 # Five sentences to a story, of lengths like those of ROCStories.
 _LENGTHS = (8, 10, 12, 13, 15, 58)
+_ROWS = {"cpu": 4096, "cuda": 8192}  # of each length, which is enough for the largest batch
 
 
-def measure(recipe: presets.Recipe, bundled: Model, device: str, seconds: float) -> Figures:
+def measure(
+    recipe: presets.Recipe, bundled: Model, device: str, seconds: float, *, fill: bool
+) -> Figures:
+    """With `fill`, a GPU gets the batches that `train` would choose for a large corpus."""
     config = recipe.training
     with tempfile.TemporaryDirectory() as scratch:
-        corpus = _corpus(Path(scratch), recipe.data.vocabulary, bundled.labels)
+        rows = _ROWS[bundled.device.type]
+        corpus = _corpus(Path(scratch), recipe.data.vocabulary, bundled.labels, rows)
         with open_workspace(Path(scratch, "run"), DenoiserTask.kind, False, device) as workspace:
-            new_trainer = partial(_trainer, recipe, bundled, corpus, workspace)
+            batches = _filling(recipe, bundled, workspace) if fill else {}
+            new_trainer = partial(_trainer, recipe, bundled, corpus, workspace, **batches)
             trainer = new_trainer()
             works: dict[str, Work] = {
                 "ours": partial(_step, trainer),
@@ -54,8 +61,16 @@ def measure(recipe: presets.Recipe, bundled: Model, device: str, seconds: float)
     return timing.against(speed, each, trainer.bf16) | gain
 
 
-def _corpus(folder: Path, vocabulary: int, labels: list[str]) -> Corpus:
-    write_splits(folder, _made_up(vocabulary, len(labels)))
+def _filling(recipe: presets.Recipe, bundled: Model, workspace: Workspace) -> dict[str, Any]:
+    memory = filling.gpu_memory(workspace.accelerator)
+    if memory is None:
+        return {}
+    fitting = filling.fitting_tokens(untrained.continuous_model(recipe, bundled), memory)
+    return filling.filling_options(recipe.training, [], fitting, corpus_tokens=10**9)
+
+
+def _corpus(folder: Path, vocabulary: int, labels: list[str], rows: int) -> Corpus:
+    write_splits(folder, _made_up(vocabulary, len(labels), rows))
     splits = (Split(folder, name, len(labels)) for name in ("train", "validation"))
     return Corpus(folder, labels, "", [], *splits)
 
@@ -66,10 +81,10 @@ def _trainer(
     config = TrainConfig(**recipe.training.values() | changes)
     model = untrained.continuous_model(recipe, bundled)
     model.network.table.requires_grad_(not config.freeze_embeddings)
-    task = DenoiserTask(model, corpus, recipe.sections())
+    task = DenoiserTask(model, corpus, replace(recipe, training=config).sections())
     trainer = Trainer(task, config, workspace)
-    if config.compile:
-        _compile_for_each_length(trainer, task)
+    if config.compile or config.cuda_graphs:
+        _warm_up(trainer, task)
     return trainer
 
 
@@ -86,13 +101,16 @@ def _baseline(recipe: presets.Recipe, corpus: Corpus, device: torch.device) -> W
     return step
 
 
-def _compile_for_each_length(trainer: Trainer, task: DenoiserTask) -> None:
-    """A new length or a first pass can need another program, which must not be timed."""
+def _warm_up(trainer: Trainer, task: DenoiserTask) -> None:
+    """A new length or a first pass can need another program or graph, which must not be timed."""
     order, share = trainer.order, task.config.self_conditioning
-    task.config.self_conditioning = math.ceil(share)
-    for length in _LENGTHS:
+    shares = [math.ceil(share)]
+    if task.config.cuda_graphs:  # each kind of step has a graph, recorded when it comes again
+        shares = 2 * [math.floor(share), math.ceil(share)]
+    for length, fixed_share in product(_LENGTHS, shares):
         rows = np.flatnonzero(task.corpus.train.lengths == length)
         trainer.order = repeat(rows[: task.config.rows(length)])
+        task.config.self_conditioning = fixed_share
         trainer.step()
     trainer.order, task.config.self_conditioning = order, share
 
@@ -103,9 +121,11 @@ def _step(trainer: Trainer) -> float:
     return trainer.state.position.tokens - before
 
 
-def _made_up(vocabulary: int, labels: int) -> Iterator[tuple[str, list[int], list[float], int]]:
+def _made_up(
+    vocabulary: int, labels: int, rows: int
+) -> Iterator[tuple[str, list[int], list[float], int]]:
     rng = np.random.default_rng(0)
-    for length in _LENGTHS * 4096:
+    for length in _LENGTHS * rows:
         tokens, vector = rng.integers(vocabulary, size=length), rng.dirichlet(np.ones(labels))
         yield "train", tokens.tolist(), vector.tolist(), int(length == max(_LENGTHS))
 
