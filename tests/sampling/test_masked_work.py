@@ -154,6 +154,7 @@ FEW = {"context": "The moon.", "length": 5, "n": 2}
 def test_no_step_on_the_schedule_waits_for_the_device(
     networks, modernbert, monkeypatch, name, options
 ):
+    pytest.importorskip("transformers", minversion="5")  # 4 reads the tokens, to warn of padding
     folder = modernbert if name == "modernbert" else networks.qwen
     assert not waits(monkeypatch, model=folder, **FEW | options)
 
