@@ -152,11 +152,13 @@ class Predictor:
         step = self._step
         model = branch.model or step.model
         memories = {"guided": step.previous, "own": self._memories.get(asker), "none": None}
+        # Where the target is the judge's, the step's condition is zeros, which is no label.
+        is_blank = step.run.labels_are_the_judges and branch.condition is step.condition
         return _Request(
             model=model,
             state=step.x_t if branch.state is None else branch.state,
             skip_layers=tuple(branch.skip_layers),
-            condition=branch.condition if model.labels else None,
+            condition=branch.condition if model.labels and not is_blank else None,
             contexts=self._contexts(branch),
             previous=memories[branch.memory] if model.self_conditioned else None,
             askers=[asker],
