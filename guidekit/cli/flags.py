@@ -48,7 +48,7 @@ def settings(*names: str) -> Decorator:
 
 
 device = click.option("--device", metavar="D", help="auto (default), cpu, cuda or cuda:N.")
-precision = settings("precision")
+precision = click.option("--precision", metavar="auto|fp32|bf16", help="auto is bf16 on a GPU.")
 compiled = settings("compile")
 model = click.option(
     "--model", metavar="builtin|stories|DIR|HUB_ID[@REVISION]", help="builtin unless given."

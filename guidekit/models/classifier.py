@@ -1,7 +1,7 @@
 """What classifiers of corrupted texts share, whatever their process."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -12,7 +12,7 @@ from guidekit.diffusion.level import Level
 from guidekit.models.folder import save_folder
 from guidekit.models.model import Model
 from guidekit.plugin.options import Options
-from guidekit.support.labels import label_index, target_vector
+from guidekit.support.labels import target_vector
 
 
 class Classifier(nn.Module, ABC):
@@ -38,10 +38,6 @@ class Classifier(nn.Module, ABC):
     @abstractmethod
     def clean_log_probabilities(self, tokens: Tensor) -> Tensor:
         """The same for finished (rows, length) tokens."""
-
-    def places(self, labels: Iterable[str], where: str) -> list[int]:
-        """The column of the output for each label, matched by name."""
-        return [label_index(name, self.labels, f"{where}, for the classifier") for name in labels]
 
     def condition(self, target: str | Mapping[str, float]) -> Tensor:
         """The (labels,) vector of a label, or of weights by name."""

@@ -87,7 +87,7 @@ class Model(ABC):
 
     @abstractmethod
     def defaults(self, unit: str | None) -> dict[str, Any]:
-        """The arguments of `sample` that suit this model."""
+        """The arguments of `sample` that suit this model, and any `methods`' options by name."""
 
     @property
     @abstractmethod

@@ -52,6 +52,10 @@ class Family(Plugin):
         """The last linear layer, which guidekit then runs only where it needs logits."""
         return network.get_output_embeddings()
 
+    def late_layers(self, network: Any) -> "list[nn.Module]":
+        """Modules after the last attention, which guidekit also runs only where it needs logits."""
+        return []
+
     def positions(self, source: "Source", network: Any) -> int:
         """The most tokens that the network reads."""
         return int(network.config.max_position_embeddings)

@@ -15,12 +15,12 @@ from guidekit.models.judges.loading import JudgeSource, Labels, load_judge
 from guidekit.models.loading import load_model
 from guidekit.models.model import Model
 from guidekit.plugin.base import Guidance, Order, Plugin, Schedule
-from guidekit.plugin.registry import PluginFiles, Registry, Spec, as_registry
+from guidekit.plugin.registry import PluginFiles, Registry, Spec, as_registry, parse
 from guidekit.sampling import record
 from guidekit.sampling.dispatch import as_observer
 from guidekit.sampling.plan import Plan, plans
 from guidekit.sampling.requests import Contexts, Requests, Target, Targets
-from guidekit.sampling.run import Run
+from guidekit.sampling.run import Run, checked_unit
 from guidekit.sampling.settings import Settings
 from guidekit.sampling.stream import Sample, stream
 from guidekit.support import files, formats
@@ -119,9 +119,11 @@ def sample(
     _check_arguments(
         loaded, {**checked.values(), "order": order, "contexts": contexts, "update": update}
     )
+    defaults = loaded.defaults(checked_unit(loaded, checked.unit))
+    specs = [_with_options(spec, defaults.get("methods", {})) for spec in specs]
     methods = _methods(registry, specs, scale, loaded.process.name)
-    if ordering is None and (default := loaded.defaults(loaded.unit).get("order")):
-        ordering = registry.create(default, Order)
+    if ordering is None and "order" in defaults:
+        ordering = registry.create(defaults["order"], Order)
 
     scorer = _judge(judge, labels, loaded)
     requests = Requests(loaded, checked, target, targets, contexts, reading, scorer)
@@ -209,6 +211,14 @@ def _methods(
         overrides = {} if methods or scale is None else {"scale": scale}
         methods.append(registry.create(spec, Guidance, process, **overrides))
     return methods
+
+
+def _with_options(spec: Spec, by_method: Mapping[str, Mapping[str, Any]]) -> Spec:
+    """Fill in the options that suit the model. An instance has all of its own already."""
+    if isinstance(spec, Plugin):
+        return spec
+    given = parse(spec)
+    return {**by_method.get(str(given["name"]).casefold(), {}), **given}
 
 
 def _implied_plugins(

@@ -19,7 +19,13 @@ class Settings(Options):
     )
     context: str | None = option(None, "masked: stands before the text, or is the user's turn")
     steps: int | None = option(
-        None, "denoising steps: 32, or masked, one a token", low=1, high=2000
+        None, "denoising steps: 32, or masked, by the text's length", low=1, high=2000
+    )
+    tokens_per_step: float | None = option(
+        None,
+        "masked: sets the steps by each text's length, unless they are given",
+        low=1,
+        high=1024,
     )
     temperature: float | None = option(
         None, "lower is safer and duller; masked, 0 is greedy", low=0, high=100

@@ -43,16 +43,17 @@ class Masked(Process):
     """`banned` is a (vocabulary,) mask of the tokens that are never drawn."""
 
     name = "masked"
-    arguments = ("order", "block", "context", "contexts")
+    arguments = ("order", "block", "tokens_per_step", "context", "contexts")
 
     def __init__(self, banned: Tensor) -> None:
         self.banned = banned
 
     def levels(self, settings: "Settings", free: int) -> list[Level]:
         free = max(free, 1)
-        counts = (
-            opening_counts(free, settings.steps, settings.block) if settings.steps else [1] * free
-        )
+        steps, at_once = settings.steps, settings.tokens_per_step or 1
+        if steps is None and at_once > 1:
+            steps = math.ceil(free / at_once)
+        counts = opening_counts(free, steps, settings.block) if steps else [1] * free
         return [Level(opened / free, 1 - opened / free) for opened in accumulate(counts, initial=0)]
 
     def most_texts(self, run: "Run", length: int, free: int) -> int:

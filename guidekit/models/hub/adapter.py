@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from guidekit.models.defaults import read_defaults
 from guidekit.models.folder import read_labels, save_folder
 from guidekit.models.hub.families import open_network
 from guidekit.models.hub.model import HubModel
@@ -62,6 +63,7 @@ class StoredAdapter:
     shape: AdapterShape
     labels: list[str]
     statistics: dict[str, UnitStatistics]
+    defaults: dict[str, dict[str, Any]]
     weights: dict[str, Tensor]
 
     @classmethod
@@ -73,7 +75,9 @@ class StoredAdapter:
             shape = AdapterShape.create(header["architecture"], str(folder / CONFIG))
             labels = read_labels(header)
             statistics = read_statistics(header["statistics"], labels, header["max_length"])
-        return cls(repository.name, folder, base, shape, labels, statistics, load_weights(folder))
+            defaults = read_defaults(header.get("defaults", {}), str(folder / CONFIG))
+        weights = load_weights(folder)
+        return cls(repository.name, folder, base, shape, labels, statistics, defaults, weights)
 
 
 class AdapterModel(HubModel):
@@ -83,6 +87,7 @@ class AdapterModel(HubModel):
     label_slots = 1
     shape: AdapterShape
     base_record: dict[str, Any]
+    _tuned: Mapping[str, dict[str, Any]] = {}
 
     def restore(self, stored: StoredAdapter) -> None:
         """Fold a trained adapter into the base, for sampling."""
@@ -90,7 +95,7 @@ class AdapterModel(HubModel):
         check_shapes(trained_weights(self.network), stored.weights, stored.folder)
         self.network.load_state_dict(stored.weights, strict=False)
         merge_lora(self.network.base)
-        self.name = stored.name
+        self.name, self._tuned = stored.name, stored.defaults
         self.digest = digest_of(stored.weights, stored.base["revision"])
 
     def attach(
@@ -124,7 +129,7 @@ class AdapterModel(HubModel):
         self.network.label_input = label_input
 
     def defaults(self, unit: str | None) -> dict[str, Any]:
-        return dict(TRAINED_DEFAULTS)
+        return TRAINED_DEFAULTS | self._tuned.get(str(unit), {})
 
     def save(self, folder: Path, card: str) -> None:
         header = {

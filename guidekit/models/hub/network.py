@@ -54,7 +54,7 @@ class HubNetwork(MaskedNetwork):
             return self.label_input(embeddings, condition)
 
         with ExitStack() as hooks:
-            for layer in getattr(self.family, "late_layers", lambda _: [])(self.base):
+            for layer in self.family.late_layers(self.base):
                 hooks.enter_context(layer.register_forward_pre_hook(wanted.narrow))
                 hooks.enter_context(layer.register_forward_hook(wanted.widen))
             if isinstance(head := self.family.output_layer(self.base), nn.Linear):
