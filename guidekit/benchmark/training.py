@@ -31,7 +31,7 @@ _ROWS = {"cpu": 4096, "cuda": 8192}  # of each length, which is enough for the l
 def measure(
     recipe: presets.Recipe, bundled: Model, device: str, seconds: float, *, fill: bool
 ) -> Figures:
-    """With `fill`, a GPU gets the batches that `train` would choose for a large corpus."""
+    """With `fill`, a GPU gets the batches that `fill_gpu` would choose for a large corpus."""
     config = recipe.training
     with tempfile.TemporaryDirectory() as scratch:
         rows = _ROWS[bundled.device.type]

@@ -40,6 +40,7 @@ class TrainConfig(Options):
     save_every: int = option(500, "steps between validations and checkpoints", low=1)
     precision: Literal[Precision, "int8"] = option("auto", "auto is bf16 where that is faster")
     compile: bool | None = option(None, "use torch.compile; on a GPU it is on unless set")
+    fill_gpu: bool = option(False, "size a new run's batches by the GPU's memory")
     cuda_graphs: bool = option(False, "replay each batch's passes as a CUDA graph")
 
     def rate(self, step: int) -> float:

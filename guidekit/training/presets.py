@@ -66,7 +66,7 @@ PRESETS: dict[str, Sections] = {
         },
     },
 }
-FIXED_BATCHES = ("paper",)  # the study's own; every other preset's grow to fill a GPU
+FIXED_BATCHES = ("paper",)  # the study's own; `fill_gpu` grows every other preset's
 # With --init. Full rates would undo much of what the model knows.
 FINE_TUNE: Sections = {
     "training": {

@@ -104,7 +104,7 @@ def train(
 
         torch.manual_seed(recipe.training.seed)
         model = builder.build(recipe, corpus, max_length, fresh=not saved)
-        if not saved and preset not in presets.FIXED_BATCHES:
+        if recipe.training.fill_gpu and not saved and preset not in presets.FIXED_BATCHES:
             recipe = _filling_a_gpu(recipe, sections, model, corpus, workspace)
         record = {
             "preset": preset or "small",

@@ -59,14 +59,16 @@ def test_the_estimate_of_memory_covers_what_autograd_holds():
 def test_a_new_run_is_filled_but_not_the_studys_or_a_resumed_one(monkeypatch):
     data, shape = write_csv(Path("texts.csv"), 40), {"width": 8, "heads": 1, "layers": 1}
 
-    def batches(folder, memory, **options):
+    def batches(folder, memory, fill=True, **options):
         monkeypatch.setattr(filling, "gpu_memory", lambda _: memory)
-        guidekit.train(data, folder, config={"model": shape}, max_minutes=0, **options)
+        config = {"model": shape, "training": {"fill_gpu": True} if fill else {}}
+        guidekit.train(data, folder, config=config, max_minutes=0, **options)
         training = read_checkpoint_header(Path(folder), "model")["recipe"]["training"]
         return training["batch_tokens"], training["batch_rows"], training["accumulate"]
 
     assert batches("gpu", 2**35) == batches("gpu", None, resume=True) == (8192, 8192, 1)
     assert batches("cpu", None) == batches("cpu", 2**35, resume=True) == (1024, 4096, 8)
+    assert batches("unasked", 2**35, fill=False) == (1024, 4096, 8)
     assert batches("paper", 2**35, preset="paper") == (4096, 64, 1)
 
 
