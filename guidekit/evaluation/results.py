@@ -57,13 +57,14 @@ def _or_none(value: float | np.floating) -> float | None:
 
 def _difference(a: Cell, b: Cell) -> dict[str, Any]:
     """a − b, with the same targets drawn from both in each resample."""
-    measures = {k: _paired(v, b.measures[k]) for k, v in a.measures.items() if k in b.measures}
-    return {"a": a.name, "b": b.name, "measures": measures}
+    measures = {k: estimate(v, b.measures[k]) for k, v in a.measures.items() if k in b.measures}
+    measurable = {k: _is_measurable(found, b.measures[k]) for k, found in measures.items()}
+    return {"a": a.name, "b": b.name, "measures": measures, "measurable": measurable}
 
 
-def _paired(a: Measure, b: Measure) -> dict[str, Any]:
-    """A difference is measurable if its interval leaves out 0."""
-    found = estimate(a, b)
-    can_tell = found["value"] is not None and len(a.totals) >= FEWEST_TO_MARK
-    least = _ROUNDING * abs(b.value)
-    return found | {"measurable": can_tell and (found["low"] > least or found["high"] < -least)}
+def _is_measurable(difference: dict[str, Any], base: Measure) -> bool:
+    """Whether there are enough targets, and the interval leaves out 0."""
+    if difference["value"] is None or len(base.totals) < FEWEST_TO_MARK:
+        return False
+    least = _ROUNDING * abs(base.value)
+    return difference["low"] > least or difference["high"] < -least

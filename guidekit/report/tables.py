@@ -50,11 +50,11 @@ def difference_rows(results: dict[str, Any], names: list[str]) -> Rows:
     decimals = _decimals(results)
     rows = [_header("Difference", results, names)]
     for found in _main_differences(results):
-        entries = [
-            _with_interval(found["measures"].get(name), decimals[name], signed=True)
-            for name in names
-        ]
-        rows.append([Entry(found["a"], f"minus {found['b']}"), *entries])
+        row = [Entry(found["a"], f"minus {found['b']}")]
+        for name in names:
+            entry = _with_interval(found["measures"].get(name), decimals[name], signed=True)
+            row.append(entry._replace(marked=found["measurable"].get(name, False)))
+        rows.append(row)
     return rows
 
 
@@ -90,7 +90,7 @@ def _with_interval(found: dict[str, Any] | None, decimals: int, signed: bool = F
     if found["value"] is None:
         return Entry("n/a")
     value, low, high = (number(found[part], decimals, signed) for part in ("value", "low", "high"))
-    return Entry(value, f"{low} to {high}", found.get("measurable", False))
+    return Entry(value, f"{low} to {high}")
 
 
 def _spread(found: dict[str, Any] | None, decimals: int) -> Entry:
@@ -108,7 +108,7 @@ def _apart_from(row: str, results: dict[str, Any]) -> set[tuple[str, str]]:
     for found in results["differences"]:
         if row in (found["a"], found["b"]):
             other = found["a"] if found["b"] == row else found["b"]
-            apart |= {(other, name) for name, own in found["measures"].items() if own["measurable"]}
+            apart |= {(other, name) for name, differs in found["measurable"].items() if differs}
     return apart
 
 

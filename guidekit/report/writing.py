@@ -25,7 +25,9 @@ def write_report(folder: Path, results: dict[str, Any], cells: list[Cell]) -> Pa
     ]
     _write_csv(folder / "results.csv", cell_rows)
     differences = [
-        {"a": d["a"], "b": d["b"], **_flat(d["measures"])} for d in results["differences"]
+        {"a": found["a"], "b": found["b"], **_flat(found["measures"])}
+        | {f"{name}_measurable": differs for name, differs in found["measurable"].items()}
+        for found in results["differences"]
     ]
     _write_csv(folder / "differences.csv", differences)
 

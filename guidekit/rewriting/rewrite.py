@@ -56,10 +56,11 @@ def rewrite(
     recorded = samples.settings["arguments"]
     recorded["digests"] |= found
     recorded |= options.values()
-    if file is None:
-        recorded["text"] = text if isinstance(text, str) else record.recorded_rows(text, "source")
+    if file is not None:
+        recorded["file"] = record.recorded_rows(file, "text")
     else:
-        recorded["file"] = record.recorded_rows(file, "source")
+        texts = [source for _, source in sources]
+        recorded["text"] = text if isinstance(text, str) else record.recorded_rows(texts, "text")
     rewriter = Rewriter(samples.run, [source for _, source in sources], options, samples.settings)
     return samples.made_by(rewriter)
 
@@ -72,9 +73,12 @@ class _Rewriting(Guidance):
     judge_use = "optional"
     strength: float
 
+    @property
+    def _share_of_steps(self) -> float:
+        return self.strength or 1  # at 0 no step is taken, and no schedule can be at fault
+
     def start(self, run: Run) -> None:
         run.give_tokens(lambda _: [Free.ANY], Free.allowed(run.model))  # each edit brings its own
-        run.shorten(self.strength)
         if run.judge:
             run.judge.places(run.labels, "the target")
 

@@ -135,7 +135,7 @@ class Rewriter:
         for candidate, reading, fit in zip(candidates, readings, fits, strict=True):
             fluency = reading.unconditional.sum() / token_count(candidate.pieces)
             information = -candidate.of.reading.unconditional
-            meaning = information[candidate.edit.kept].sum() / information.sum()
+            meaning = information[candidate.edit.kept].sum() / max(information.sum(), 1e-6)
             merits.append(fit + _FLUENCY * fluency + _MEANING * meaning)
         return merits
 

@@ -34,7 +34,7 @@ def recorded_plugin(plugin: Plugin, registry: Registry) -> dict[str, Any]:
 
 
 def recorded_rows(source: Any, field: str) -> Any:
-    """A file of targets or contexts by its name, or a short list as it is."""
+    """A file of targets, contexts or texts to rewrite by its name, or a short list as it is."""
     if source is None:
         return None
     if isinstance(source, str | PathLike):
@@ -42,7 +42,8 @@ def recorded_rows(source: Any, field: str) -> Any:
             return fspath(source)
     elif isinstance(source, Sequence) and len(source) <= _MOST_ITEMS:
         return [_plain(item) for item in source]
-    remedy = f'give {field}s=[row["{field}"] for row in rows]'
+    argument, key = ("text", "source") if field == "text" else (f"{field}s", field)
+    remedy = f'give {argument}=[row["{key}"] for row in rows]'
     return unrecorded(f"a stream or a long list of {field}s", remedy)
 
 

@@ -53,7 +53,8 @@ class Run:
         self.has_context = has_context
         self.judge, self.labels_are_the_judges = judge, labels_are_the_judges
         self.labels = judge.labels if judge and labels_are_the_judges else model.labels
-        self._share_of_steps = 1.0
+        # A rewrite takes only a share of the steps, and `start` must see the levels that are left.
+        self._share_of_steps = math.prod(getattr(p, "_share_of_steps", 1) for p in plugins)
         self._registry, self._trust_remote_code = registry, trust_remote_code
         self.all_plugins = [*plugins, *filter(None, [order])]
         for plugin in self.all_plugins:
@@ -114,10 +115,6 @@ class Run:
         if self.layout:
             raise GuidekitError("another plugin gives tokens already")
         self.layout, self.allowed, self.typed = layout, allowed, typed
-
-    def shorten(self, share: float) -> None:
-        """Take only this share of the steps, where their number does not follow the text."""
-        self._share_of_steps = share
 
     def draw_length(self, rng: np.random.Generator, least: int = 1) -> int:
         """The length that was asked for, or that of a real text of at least `least` tokens."""

@@ -10,14 +10,14 @@ from guidekit.data.options import Reading
 from guidekit.diffusion.continuous.process import Continuous
 from guidekit.diffusion.continuous.update import UpdateRule
 from guidekit.diffusion.masked.process import Masked
-from guidekit.models.judges.base import Judge
-from guidekit.models.judges.loading import JudgeSource, Labels, load_judge
+from guidekit.models.judges.loading import JudgeSource, Labels
 from guidekit.models.loading import load_model
 from guidekit.models.model import Model
 from guidekit.plugin.base import Guidance, Order, Plugin, Schedule
 from guidekit.plugin.registry import PluginFiles, Registry, Spec, as_registry, parse
 from guidekit.sampling import record
 from guidekit.sampling.dispatch import as_observer
+from guidekit.sampling.judging import check_judge_is_read, run_judge
 from guidekit.sampling.plan import Plan, plans
 from guidekit.sampling.requests import Contexts, Requests, Target, Targets
 from guidekit.sampling.run import Run, checked_unit
@@ -25,7 +25,7 @@ from guidekit.sampling.settings import Settings
 from guidekit.sampling.stream import Sample, stream
 from guidekit.support import files, formats
 from guidekit.support.distributed import shared_out
-from guidekit.support.errors import GuidekitError, listing
+from guidekit.support.errors import GuidekitError
 from guidekit.tracing.viewing import Viewing
 
 Maker = Callable[[Iterator[Plan]], Iterator[Sample]]
@@ -125,7 +125,7 @@ def sample(
     if ordering is None and "order" in defaults:
         ordering = registry.create(defaults["order"], Order)
 
-    scorer = _judge(judge, labels, loaded)
+    scorer = run_judge(judge, labels, loaded)
     requests = Requests(loaded, checked, target, targets, contexts, reading, scorer)
     all_plugins = [*methods, *filter(None, [shape]), *implied, *map(as_observer, observers)]
     run = Run(
@@ -140,7 +140,7 @@ def sample(
         registry=registry,
         trust_remote_code=trust_remote_code,
     )
-    _check_judge_is_read(run, methods, registry)
+    check_judge_is_read(run, methods, registry)
     planned = plans(run, requests)
 
     origins = {registry.origins.get(type(plugin)) for plugin in run.all_plugins}
@@ -177,27 +177,6 @@ def sample(
         "arguments": {name: value for name, value in arguments.items() if value is not None},
     }
     return Samples(run, requests, about, planned, partial(stream, run, settings=about), viewing)
-
-
-def _judge(judge: JudgeSource | None, labels: Labels, model: Model) -> Judge | None:
-    if judge is None and labels is None:
-        return None
-    return load_judge(
-        "builtin" if judge is None else judge, labels=labels, device=str(model.device)
-    )
-
-
-def _check_judge_is_read(run: Run, methods: list[Guidance], registry: Registry) -> None:
-    """Unless the run is unconditional on purpose, or follows a context, a judge must steer it."""
-    is_read = any(getattr(plugin, "judge_use", None) for plugin in run.plugins)
-    only_names_targets = run.labels_are_the_judges and (run.withholding or run.has_context)
-    if run.judge is None or is_read or only_names_targets:
-        return
-    able = sorted(name for name, cls in registry.of_kind(Guidance).items() if cls.judge_use)
-    given = " and ".join(method.name for method in methods) or "plain conditioning"
-    raise GuidekitError(
-        f"{given} cannot steer by the judge {run.judge.name}; methods that can: {listing(able)}"
-    )
 
 
 def _methods(

@@ -6,7 +6,7 @@ from typing import Any, Self
 from guidekit.models.judges.base import Judge
 from guidekit.models.model import Model
 from guidekit.models.statistics import clear_targets
-from guidekit.support.errors import GuidekitError, listing
+from guidekit.support.errors import GuidekitError
 from guidekit.support.labels import as_vector, label_key, parse_target
 
 
@@ -22,15 +22,11 @@ class TargetLabels:
         """The model's if they fit this target, and else the judge's."""
         if judge is None or _fits(target, model.labels):
             return cls(model)
-        try:
-            parse_target(target, judge.labels, where)
-        except GuidekitError as error:
-            raise GuidekitError(
-                f"{error} in the judge {judge.name}, and {listing(model.labels)} in {model.name}"
-                if "; labels: " in str(error)
-                else str(error)
-            ) from None
-        return cls(model, judge)
+        if _fits(target, judge.labels):
+            return cls(model, judge)
+        either = list({label_key(name): name for name in [*judge.labels, *model.labels]}.values())
+        parse_target(target, either, f"{where}, for the judge {judge.name} or the model")
+        raise GuidekitError(f"{where}: it mixes labels of the judge {judge.name} and of the model")
 
     @classmethod
     def for_no_target(cls, model: Model, judge: Judge | None) -> Self:

@@ -118,7 +118,7 @@ def test_a_toml_file_describes_it_and_text_stays_text(cli, toy, scorers):
             ("--method", "cfg", "--metric", "fluency:model=./nowhere"),
             "cannot load the language model",
         ),
-        (("--method", "cfg", "--model", "builtin"), "no label 'anger'"),
+        (("--method", "cfg", "--model", "builtin"), "methods that can: particles, reward"),
         (("--method", "cfg", "-n", 10**9), "100,000"),
         (("--method", "cfg", "--seeds", "0,-1"), "seeds must be"),
         (("--method", "cfg", "--seeds", "0,1", "--seed", 2), "seed or seeds, not both"),
@@ -282,7 +282,7 @@ def test_a_difference_is_measurable_if_enough_targets_put_it_apart_from_0(
     base = 100 * np.random.default_rng(0).normal(size=(1, targets))  # pairing cancels it
     noise = np.resize([1, -1], targets)  # its mean has a 95% interval of 0.31 either way
     (found,) = summary_of(base, base + shift + noise)["differences"]
-    assert found["measures"]["x"]["measurable"] is measurable
+    assert found["measurable"]["x"] is measurable
 
 
 @pytest.mark.usefixtures("no_figures")

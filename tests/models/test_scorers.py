@@ -224,7 +224,7 @@ def test_eval_takes_targets_in_every_row_or_in_none(evaluate, monkeypatch):
         evaluate("a.jsonl", '{"text": "day"}\n{"text": "day", "target": "joy"}')
     judged, seen = Scorer.judged, []
 
-    def noting(scorer, texts, targets):
+    def noting(scorer, texts, targets, sources):
         seen.append(targets)
         return judged(scorer, texts, [[1, 0]] * len(texts))
 

@@ -97,7 +97,8 @@ def test_with_no_target_the_judges_labels_take_turns(exact_masked):
     [
         ("flat", {"guidance": "cfg"}, "cfg cannot steer .*that can: particles, reward"),
         ("glad", {"guidance": "cfg"}, "cfg cannot steer by the judge outcome"),
-        ("odd", {"guidance": "reward"}, "no label 'odd'.*good, bad, flat.*glad, sad in exact"),
+        ("odd", {"guidance": "reward"}, "no label 'odd'; labels: good, bad, flat, glad, sad"),
+        ("good,glad", {"guidance": "reward"}, "mixes labels"),
         ("glad", {"guidance": "reward"}, "its labels are not the target's"),
         ("flat", {"guidance": "reward", "temperature": 0}, "all alike"),
     ],

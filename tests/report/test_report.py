@@ -52,7 +52,14 @@ def comparison(n=24, seeds=(0, 1)):
     model = {"name": "m", "family": None, "digest": "d16e57"}
     methods = [{"model": model, "settings": {"steps": 7}, "plugins": [plugin]}] * len(cells)
     cells.append(Cell(REAL, None, cells[0].judged, {}))
-    settings = {"n": n, "seeds": list(seeds), "model": ODD, "judge": "j", "unit": None, "notes": []}
+    settings = {
+        "n": n,
+        "seeds": list(seeds),
+        "model": ODD,
+        "scored_by": "j",
+        "unit": None,
+        "notes": [],
+    }
     results = summarise(cells, settings, ABOUT)
     results["repeat"] = {"command": "guidekit compare out/repeat.toml", "spec": f"n = {n}"}
     results["provenance"] = {

@@ -94,6 +94,16 @@ def test_a_judge_chooses_the_words_and_the_candidate(exact_masked):
     assert {sample.text for sample in samples} == {"she sat today"}
 
 
+@pytest.mark.parametrize("method", ["apg", "particles:every=1", "remask", "keywords:words=lost"])
+def test_any_method_fills_the_gaps(exact_masked, method):
+    def sadness(texts):
+        return [{"glad": 1, "sad": 1 + 9 * ("lost" in text)} for text in texts]
+
+    options = {"model": exact_masked, "guidance": method, "judge": sadness, "strength": 0.3}
+    (sample,) = guidekit.rewrite("he won today", "sad", **options)
+    assert sample.text == "he lost today"
+
+
 def test_a_pretrained_network_rewrites_by_a_context(cli, networks):
     flags = ("--model", networks.bert, "--context", "the moon", "--candidates", 2)
     row = json.loads(cli("rewrite", SOURCE, *flags, "--json").stdout)
@@ -136,6 +146,7 @@ def test_a_bad_row_is_named_before_any_work(cli, toy, row, words):
         ({}, "needs an aim"),
         ({"target": "garden"}, "no label 'garden'"),
         ({"target": "space", "strength": 2}, "strength must be"),
+        ({"target": "space", "mask_last": 20}, "last 20 of 16 steps leaves no guidance"),
         ({"target": "space", "prompt": "The"}, "takes no prompt"),
         ({"target": "space", "file": "a.csv"}, "not both"),
     ],
