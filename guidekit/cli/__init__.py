@@ -1,6 +1,5 @@
 """The command line. A command imports torch only when it runs."""
 
-import ctypes
 import io
 import logging
 import os
@@ -27,6 +26,7 @@ from guidekit.cli import (
     train_classifier,
     train_judge,
 )
+from guidekit.support.allocator import keep_freed_memory
 from guidekit.support.distributed import is_main
 from guidekit.support.errors import GuidekitError, out_of_memory, reason
 from guidekit.support.terminal import printable
@@ -121,7 +121,7 @@ def main() -> None:
     log = logging.getLogger("guidekit")
     log.handlers = [_Lines()]
     log.setLevel(logging.INFO)
-    _keep_freed_memory()
+    keep_freed_memory()
     _exit_cleanly_when_terminated()
 
 
@@ -130,11 +130,3 @@ def _exit_cleanly_when_terminated() -> None:
     if threading.current_thread() is threading.main_thread():
         previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         click.get_current_context().call_on_close(lambda: signal.signal(signal.SIGTERM, previous))
-
-
-def _keep_freed_memory() -> None:
-    """glibc would hand each step's logits back to the system, and fault them in again."""
-    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-        trim_threshold, mmap_threshold = -1, -3
-        mallopt(trim_threshold, 2**30)
-        mallopt(mmap_threshold, 2**25)

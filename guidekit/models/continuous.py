@@ -21,11 +21,11 @@ from guidekit.models.model import Model, Query
 from guidekit.models.statistics import UnitStatistics, read_statistics, stored_statistics
 from guidekit.models.transformer import compile_blocks
 from guidekit.models.weights import load_network
+from guidekit.support.allocator import keep_freed_memory
 from guidekit.support.devices import autocast
 from guidekit.support.errors import GuidekitError
 from guidekit.support.formats import parsing
 from guidekit.support.graphs import Graphed
-from guidekit.support.memory import keep_freed_memory
 
 # A low temperature makes up fewer words, but lets a long text circle around a few.
 _TEMPERATURES = {"sentence": 0.66, "story": 0.78}

@@ -22,9 +22,9 @@ from guidekit.diffusion.randomness import Randomness
 from guidekit.models.statistics import UNITS
 from guidekit.models.transformer import blocks_of, compile_blocks
 from guidekit.support import files, formats
+from guidekit.support.allocator import keep_freed_memory
 from guidekit.support.devices import autocast, should_compile
 from guidekit.support.errors import GuidekitError, NonFiniteError
-from guidekit.support.memory import keep_freed_memory
 from guidekit.support.terminal import progress
 from guidekit.training.config import TrainConfig
 from guidekit.training.int8 import use_int8
