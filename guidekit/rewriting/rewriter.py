@@ -20,7 +20,8 @@ from guidekit.sampling.stream import Sample, as_sample, stream
 
 _TEXTS_AT_ONCE = 32
 # What a candidate's merit counts, beside its fit to the target.
-_FLUENCY, _MEANING = 2.0, 8.0
+_FLUENCY, _MEANING = 2.0, 14.0
+_ENOUGH_EVIDENCE = 6.0  # nats; more comes from piling up words, and costs meaning
 
 
 class RewriteOptions(Options):
@@ -130,7 +131,7 @@ class Rewriter:
         if self._run.judge:
             fits = self._rewards([(candidate.of, candidate.text) for candidate in candidates])
         else:
-            fits = np.array([reading.evidence.sum() for reading in readings])
+            fits = np.array([min(own.evidence.sum(), _ENOUGH_EVIDENCE) for own in readings])
         merits = []
         for candidate, reading, fit in zip(candidates, readings, fits, strict=True):
             fluency = reading.unconditional.sum() / token_count(candidate.pieces)

@@ -16,9 +16,9 @@ class Reward(Guidance):
     name = "reward"
     processes = ("continuous", "masked")
     judge_use = "required"
-    k: int = option(8, "next states to choose among", low=2, high=256)
+    k: int = option(8, "next states to choose among", low=2, high=256, by_process={"masked": 16})
     scale: float = option(
-        10.0, "multiplies the reward, which is log-odds; 0 is off", low=0, by_process={"masked": 2}
+        10.0, "multiplies the reward, which is log-odds; 0 is off", low=0, by_process={"masked": 4}
     )
     judge: str | None = option(None, "its own judge, in place of --judge")
     target: str | None = option(None, "its own target, in place of the text's")
