@@ -155,10 +155,15 @@ class Model(ABC):
         """The (rows, length) tokens whose embeddings are nearest to x."""
         raise GuidekitError("nearest is for the continuous process; use step.tokens")
 
+    def room_beside(self, context: str) -> int:
+        """The most tokens that a text may have beside this context, which may be empty."""
+        return self.max_length - (self.frame(context).size - self.frame("").size)
+
     def check_room(self, context: str, length: int) -> None:
         """Raise unless a text of this length fits beside this context."""
-        needed = self.frame(context).size - self.frame("").size
-        if needed + length > self.max_length:
+        room = self.room_beside(context)
+        if length > room:
+            needed = self.max_length - room
             raise GuidekitError(
                 f"the context is too long: it takes {needed:,} tokens and the text {length:,}, "
                 f"and the limit of {self.name} is {self.max_length:,} in all"

@@ -8,7 +8,7 @@ from guidekit.data import cells
 from guidekit.data.columns import read_texts
 from guidekit.data.options import Reading
 from guidekit.plugin.base import Guidance
-from guidekit.rewriting.rewriter import RewriteOptions, Rewriter, room_beside
+from guidekit.rewriting.rewriter import RewriteOptions, Rewriter
 from guidekit.rewriting.words import split_pieces, token_count, word_places
 from guidekit.sampling import record
 from guidekit.sampling.gaps import Free
@@ -127,7 +127,7 @@ def _check_fit(run: Run, source: str, context: str, where: str) -> None:
         raise GuidekitError(f"{where}: {error}") from None
     if not word_places(pieces):
         raise GuidekitError(f"{where}: the source has no word to change")
-    if token_count(pieces) > (room := room_beside(run, context)):
+    if token_count(pieces) > (room := run.model.room_beside(context)):
         beside = " beside its context" if context else ""
         raise GuidekitError(
             f"{where}: the source is too long: it takes {token_count(pieces):,} tokens, "

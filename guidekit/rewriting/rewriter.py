@@ -113,7 +113,7 @@ class Rewriter:
         ]
 
     def _room(self, text: _Text) -> int:
-        return room_beside(self._run, text.plan.context)
+        return self._run.model.room_beside(text.plan.context)
 
     def _evidence(self, text: _Text) -> np.ndarray:
         """How much each piece speaks for the target. A judge shows that by missing it."""
@@ -155,9 +155,3 @@ class Rewriter:
             targets[row, columns] = torch.tensor(text.plan.target)
             text.cost["judge"] += 1
         return judge.reward([version for _, version in versions], targets).numpy()
-
-
-def room_beside(run: Run, context: str) -> int:
-    """The most tokens that a text may have."""
-    codec = run.model.codec
-    return run.model.max_length - (codec.frame(context).size - codec.frame("").size)
