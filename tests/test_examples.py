@@ -33,7 +33,7 @@ def no_figures_and_few_steps(monkeypatch):
 
 
 def test_sampling_from_python(capsys):
-    runpy.run_path(EXAMPLES / "sample.py")
+    runpy.run_path(str(EXAMPLES / "sample.py"))
     assert [line.startswith("Zoë") for line in capsys.readouterr().out.splitlines()] == [
         False
     ] * 3 + [True] * 3
@@ -58,7 +58,7 @@ def test_each_comparison_runs(cli, small, toy, scorers, spec):
 
 def test_steering_by_a_context(networks, small, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["", "--model", str(networks.bert), *small])
-    runpy.run_path(EXAMPLES / "context_guidance.py")
+    runpy.run_path(str(EXAMPLES / "context_guidance.py"))
     assert capsys.readouterr().out.count("Top label") == 2
 
 
@@ -108,7 +108,7 @@ def test_the_questions_that_need_training(cli, small, monkeypatch, capsys):
         ("7_emotional_text", ["stories.csv", "."], "comments @ 1 minus stories @ 1"),
     ]:
         monkeypatch.setattr(sys, "argv", [script, *inputs, "-o", script, "--steps", "2", *small])
-        runpy.run_path(EXAMPLES / "questions" / f"{script}.py")
+        runpy.run_path(str(EXAMPLES / "questions" / f"{script}.py"))
         assert row in capsys.readouterr().out
 
 
@@ -161,7 +161,7 @@ def test_the_docs_name_every_plugin_and_link_to_files_that_exist():
 
 @pytest.mark.parametrize(("script", "lines"), [("own_judge", 3), ("rewrite", 4)])
 def test_a_judge_and_a_rewrite_from_python(capsys, script, lines):
-    runpy.run_path(EXAMPLES / f"{script}.py")
+    runpy.run_path(str(EXAMPLES / f"{script}.py"))
     assert len(set(capsys.readouterr().out.splitlines())) == lines
 
 
