@@ -44,7 +44,8 @@ def compare(
         real = real_texts(shared.corpus, unit, n, shared.seed, wanted.reading)
         reference = reference_texts(shared.corpus, unit, shared.seed, wanted.reading, real)
     judge = wanted.load_judge("score_judge") if shared.score_judge else jobs.judge
-    scorer = Scorer(judge, wanted.metrics, registry, shared.device, reference, bool(jobs.sources))
+    scorer = Scorer(judge, wanted.metrics, registry, shared.device)
+    scorer.supply(reference, bool(jobs.sources))
     for job in jobs.all:
         scorer.judge.places(job.samples.run.labels, f"the targets of {job.method.name}")
     scorer.load_metrics()

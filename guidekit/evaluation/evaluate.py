@@ -19,11 +19,10 @@ from guidekit.evaluation.scoring import MOST_ROWS, Scorer
 from guidekit.evaluation.words import without_markers
 from guidekit.models.judges.base import Judge
 from guidekit.models.judges.loading import JudgeSource, Labels, load_judge
-from guidekit.plugin.base import Metric
 from guidekit.plugin.registry import PluginFiles, Registry, Spec
 from guidekit.sampling.stream import Sample
 from guidekit.support.errors import GuidekitError, brief
-from guidekit.support.files import PathLike, as_list
+from guidekit.support.files import PathLike
 from guidekit.support.labels import target_vector
 
 Texts = PathLike | Iterable[Sample | Mapping[str, Any]]
@@ -54,20 +53,20 @@ def evaluate(
     The result has `n`, `empty`, `judge`, each measure's value, and their 95% `intervals`.
     """
     reading = Reading.take_all(options, "eval")
-    registry = Registry(plugins)
-    named = [registry.find_spec(spec, Metric) for spec in as_list(metrics)]
-    # A bad file is found before any model loads, and a bad judge before any sample is drawn.
+    # A bad file is found before any model loads, and a bad model before any sample is drawn.
     if isinstance(samples, str | os.PathLike):
         with Source(samples, reading).open() as table:
             rows = _read(table, reading)
     loaded = load_judge(judge, labels=labels, device=device)
+    scorer = Scorer(loaded, metrics, Registry(plugins), device)
+    scorer.load_metrics()
     if not isinstance(samples, str | os.PathLike):
         rows = _read(table_of_objects("the list", _records(samples)), reading)
 
     texts = _unmarked([row.text for row in rows])
-    sources = _sources(rows, asked_for=any("sources" in metric.needs for metric in named))
+    sources = _sources(rows, asked_for=scorer.was_asked_for_sources)
     real = [] if corpus is None else _real(os.fspath(corpus), texts)
-    scorer = Scorer(loaded, metrics, registry, device, real, bool(sources))
+    scorer.supply(real, bool(sources))
     scorer.load_metrics()
     measures = scorer.measures(scorer.judged(texts, _target_vectors(rows, loaded), sources))
     if not measures:

@@ -21,36 +21,44 @@ _NEEDS = {"sources": "rewritten texts, each with its source", "real": "real text
 class Scorer:
     """With no `metrics`, it uses every metric that is registered and has what it needs.
 
-    `real` holds texts to measure against. With `has_sources`, the texts will be rewrites.
+    Metrics with `needs` join in `supply`, so the others can be loaded before any text is made.
     """
 
     def __init__(
-        self,
-        judge: Judge,
-        metrics: Spec | Iterable[Spec],
-        registry: Registry,
-        device: str,
-        real: Sequence[str] = (),
-        has_sources: bool = False,
+        self, judge: Judge, metrics: Spec | Iterable[Spec], registry: Registry, device: str
     ) -> None:
+        named = as_list(metrics)
+        self._were_named = bool(named)
+        self._wanted = [registry.create(spec, Metric) for spec in named or registry.of_kind(Metric)]
+        chosen = {metric.name for metric in self._wanted}
+        companions = dict.fromkeys(name for metric in self._wanted for name in metric.beside)
+        self._wanted += [registry.create(name, Metric) for name in companions if name not in chosen]
+        self.metrics = [metric for metric in self._wanted if not metric.needs]
+        self.judge, self.device = judge, device
+        self.real: Sequence[str] = ()
+        self._loaded: list[Metric] = []
+
+    @property
+    def was_asked_for_sources(self) -> bool:
+        return self._were_named and any("sources" in metric.needs for metric in self._wanted)
+
+    def supply(self, real: Sequence[str], has_sources: bool) -> None:
+        """Give the real texts to measure against, and say whether the texts are rewrites."""
         at_hand = {"real": bool(real), "sources": has_sources}
-        specs = as_list(metrics) or [
-            name
-            for name, cls in registry.of_kind(Metric).items()
-            if all(map(at_hand.get, cls.needs))
-        ]
-        self.metrics = [registry.create(spec, Metric) for spec in specs]
-        chosen = {metric.name for metric in self.metrics}
-        companions = dict.fromkeys(name for metric in self.metrics for name in metric.beside)
-        self.metrics += [registry.create(name, Metric) for name in companions if name not in chosen]
-        for metric in self.metrics:
-            if missing := [need for need in metric.needs if not at_hand.get(need)]:
+        self.real, self.metrics = real, []
+        for metric in self._wanted:
+            missing = [need for need in metric.needs if not at_hand.get(need)]
+            if not missing:
+                self.metrics.append(metric)
+            elif self._were_named:
                 raise GuidekitError(f"{metric.name} needs {_NEEDS.get(missing[0], missing[0])}")
-        self.judge, self.device, self.real = judge, device, real
 
     def load_metrics(self) -> None:
+        """Load those that are not loaded yet."""
         for metric in self.metrics:
-            call_metric(metric, "load", self.device)
+            if metric not in self._loaded:
+                call_metric(metric, "load", self.device)
+                self._loaded.append(metric)
 
     def judged(
         self,

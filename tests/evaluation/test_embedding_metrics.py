@@ -55,3 +55,10 @@ def test_a_column_named_source_is_taken_for_one_only_when_asked(scorers, monkeyp
     assert used == ["control", "fluency", "variety"]
     with pytest.raises(GuidekitError, match="likeness needs real texts; give --corpus"):
         guidekit.evaluate("texts.csv", judge=scorers.toy, metrics="likeness")
+
+
+def test_a_bad_metric_is_found_before_any_sample_is_drawn(scorers):
+    samples = iter([{"text": "The moon."}])
+    with pytest.raises(GuidekitError, match="cannot load the language model"):
+        guidekit.evaluate(samples, judge=scorers.toy, metrics="fluency:model=./nowhere")
+    assert list(samples) == [{"text": "The moon."}]
