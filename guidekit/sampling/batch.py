@@ -17,6 +17,8 @@ from guidekit.sampling.predictor import Predictor
 from guidekit.sampling.run import Run
 from guidekit.sampling.step import Step
 
+_BY_ROW = ("x_t", "previous", "target", "condition", "known", "free", "eligible", "due")
+
 
 class Batch:
     """Texts with equally many tokens, and equally many free ones. It moves `step` along.
@@ -78,8 +80,8 @@ class Batch:
         step.slots = slots.shape[1]
         step.contexts = [context for context in contexts for _ in range(step.slots)]
         self.keys = self.keys[:, : step.slots]  # noise stays with the slot, so that copies part
-        for name in ("x_t", "previous", "target", "condition", "known", "free"):
-            if (tensor := getattr(step, name)) is not None:
+        for name in _BY_ROW:
+            if (tensor := getattr(step, name, None)) is not None:
                 setattr(step, name, tensor[rows])
         self.places = self.places.take(rows)
         step.places, step.changing = self.places.index, self.places.changing

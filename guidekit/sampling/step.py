@@ -49,6 +49,8 @@ class Step:
     weight: float  # f, from the schedule and the mask
     places: Tensor  # (rows, places): the position in the text of each entry of x0
     changing: Tensor  # (rows, places), True where the state may change
+    eligible: Tensor  # (rows, length), the masks that an order chooses from; masked only
+    due: Tensor  # (rows,), how many of them the schedule opens; masked only
     edited: bool  # whether `edit_state` has given a state in this batch
     store: dict[str, Any]  # the calling plugin's own. Its tensors follow the rows through `select`
 

@@ -18,6 +18,7 @@ from guidekit.models.model import Model
 from guidekit.models.statistics import UnitStatistics, summarise
 from guidekit.plugin.options import Options
 from guidekit.training import presets, starting
+from guidekit.training.votes import fit_votes
 
 _CONTINUOUS_ONLY = ("self_conditioning", "embeddings_from")
 _LENGTH_OF_A_RUN = ("steps", "batch_tokens", "batch_rows", "accumulate", "save_every")
@@ -164,7 +165,13 @@ class AdapterBuilder(Builder):
         self.base.attach(recipe.model, corpus.labels, _statistics(corpus))
         if self.stored:
             starting.start_from_adapter(self.base, self.stored)
+        votes = self.base.network.label_votes
+        if fresh and votes and not (self.stored and starting.take_votes(self.base, self.stored)):
+            fit_votes(votes, corpus.train)
         return self.base
+
+    def untrained(self, recipe: presets.Recipe) -> list[str]:
+        return list(self.base.fitted_weights())
 
     def record(self) -> dict[str, Any]:
         return {"kind": self.kind, "base": self.base.base_record}

@@ -16,6 +16,7 @@ from guidekit.models.weights import check_shapes
 from guidekit.support.labels import label_key
 
 _CHUNK = 2**22
+_VOTES = "label_votes."
 _SPREAD = 0.35  # noise that parts tokens which the pretrained model holds nearly equal
 
 
@@ -86,12 +87,28 @@ def _silence(network: Denoiser | MaskedDenoiser, is_new: Tensor) -> None:
 @torch.no_grad()
 def start_from_adapter(model: AdapterModel, stored: StoredAdapter) -> None:
     """The same for an adapter. A new label starts as it does in a new adapter."""
-    new, weights = trained_weights(model.network), dict(stored.weights)
+    new = trained_weights(model.network)
+    weights = {name: value for name, value in stored.weights.items() if _VOTES not in name}
     for name in ("label_input.shifts", "label_input.tokens"):
         if name in weights and len(weights[name]) == len(stored.labels):
             weights[name] = _carried_over(new[name], model.labels, weights[name], stored.labels)
     check_shapes(new, weights, stored.folder)
     model.network.load_state_dict(weights, strict=False)
+
+
+@torch.no_grad()
+def take_votes(model: AdapterModel, stored: StoredAdapter) -> bool:
+    """Take over an adapter's votes if it has them for just these labels, and say whether it had."""
+    same_labels = set(map(label_key, model.labels)) == set(map(label_key, stored.labels))
+    if not (same_labels and stored.shape.votes):
+        return False
+    new = model.fitted_weights()
+    weights = {name: value for name, value in stored.weights.items() if _VOTES in name}
+    check_shapes(new, weights, stored.folder)
+    name = f"{_VOTES}projection"
+    weights[name] = _carried_over(new[name], model.labels, weights[name], stored.labels)
+    model.network.load_state_dict(weights, strict=False)
+    return True
 
 
 def _carried_over(new: Tensor, labels: list[str], old: Tensor, old_labels: list[str]) -> Tensor:

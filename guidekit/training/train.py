@@ -127,7 +127,7 @@ def _recipe(
     layers = (builder.preset(preset), builder.inherited(), saved, sections)
     recipe = presets.merged(where, builder.shape_class, *layers)
     _check_kept(recipe, saved, "--resume", {"training": {"freeze_embeddings", "seed"}})
-    _check_kept(recipe, builder.inherited(), "--init", {}, free="condition_at")
+    _check_kept(recipe, builder.inherited(), "--init", {}, free=("condition_at", "votes"))
     if not saved and "warmup" not in sections.get("training", {}):
         recipe.training.warmup = min(recipe.training.warmup, recipe.training.steps // 4)
     builder.limit_length(recipe.data)
@@ -199,11 +199,11 @@ def _check_kept(
     before: Mapping[str, Any],
     flag: str,
     only: Mapping[str, set[str]],
-    free: str = "",
+    free: tuple[str, ...] = (),
 ) -> None:
     """Refuse a change to the options in `before`. `only` narrows a section to some of them."""
     for section, values in recipe.sections().items():
         for key, old in before.get(section, {}).items():
-            is_kept = key in only.get(section, {key}) and key != free
+            is_kept = key in only.get(section, {key}) and key not in free
             if is_kept and values[key] != old:
                 raise GuidekitError(f"{flag} cannot change {key}, which is {old!r}")

@@ -216,3 +216,19 @@ def test_no_step_on_the_schedule_waits_for_a_gpu(modernbert, options):
 def test_a_gpu_writes_the_cpus_texts_in_fp32(modernbert, options):
     options = FEW | options | {"model": modernbert, "precision": "fp32"}
     assert texts(device="cuda", **options) == texts(device="cpu", **options)
+
+
+@pytest.mark.parametrize("block", [None, 12])
+def test_the_spread_order_opens_evenly_spaced_masks_each_with_equal_chance(networks, block):
+    opened = []
+
+    def observe(step, state):
+        opened.append((step.x_t == MASK) & (state != MASK))
+
+    options = {"length": 24, "tokens_per_step": 3, "block": block, "n": 400, "batch_size": 400}
+    texts(model=networks.bert, order="spread", observers=[observe], **options)
+    reach = block or 24
+    first = opened[0].nonzero()[:, 1].view(400, 3)
+    assert (first.diff() == reach // 3).all()
+    assert opened[0].float().mean(0)[:reach] == pytest.approx([3 / reach] * reach, abs=0.07)
+    assert all((step.sum(1) == 3).all() for step in opened)

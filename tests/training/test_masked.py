@@ -89,7 +89,7 @@ def test_an_adapter_teaches_a_frozen_network_labels(adapter, label):
 
 def test_an_adapters_folder_holds_only_what_was_trained_and_names_its_base(adapter):
     weights = load_file(adapter.folder / "model.safetensors")
-    assert all("lora_" in name or name.startswith("label_input.") for name in weights)
+    assert all("lora_" in name or name.startswith("label_") for name in weights)
     assert {value.dtype for value in weights.values()} == {torch.float16}
     base = json.loads((adapter.folder / "config.json").read_text())["base"]
     revision = guidekit.load_model(adapter.base).digest
@@ -118,6 +118,23 @@ def test_an_adapter_goes_on_from_its_folder_with_more_labels(adapter):
     guidekit.train(write_csv(Path("new.csv"), nouns=nouns), "m", init=adapter.folder, steps=2)
     assert guidekit.load_model("m").labels == ["animal", "kitchen", "space"]
     assert share_right(guidekit.sample("space", model="m", n=60), "space") >= 0.8
+
+
+def test_an_adapters_votes_steer_before_its_network_has_learned_anything(adapter, data):
+    def share(votes):
+        config = {"model": {"votes": votes}, "training": {"learning_rate": 1e-9}}
+        guidekit.train(data, str(votes), init=adapter.base, config=config, steps=1)
+        return share_right(guidekit.sample("space", model=str(votes), n=60), "space")
+
+    assert share(False) < 0.5 < 0.8 < share(True)
+
+
+def test_a_fine_tune_with_the_same_labels_keeps_the_votes(adapter):
+    swapped = dict(zip(NOUNS, reversed(NOUNS.values()), strict=True))
+    guidekit.train(write_csv(Path("new.csv"), nouns=swapped), "m", init=adapter.folder, steps=1)
+    before, after = (load_file(Path(f, "model.safetensors")) for f in (adapter.folder, "m"))
+    assert before["label_votes.votes"].any()
+    assert before["label_votes.votes"].equal(after["label_votes.votes"])
 
 
 def test_an_adapter_is_refused_with_a_base_that_is_gone_or_changed(cli, adapter, monkeypatch):

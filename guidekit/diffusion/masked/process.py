@@ -73,6 +73,8 @@ class Masked(Process):
         return step.known.where(~step.free, MASK)
 
     def places(self, step: "Step") -> Places:
+        step.due = self._due(step)
+        step.eligible = (step.x_t == MASK) & self._reached(step) & (step.due > 0)[:, None]
         candidates = self._candidates(step)
         if step.run.predicts_everywhere:
             index = torch.arange(step.length, device=step.x_t.device).expand_as(candidates)
@@ -103,11 +105,9 @@ class Masked(Process):
 
     def _candidates(self, step: "Step") -> Tensor:
         """The (rows, length) masks that may open in this step."""
-        due = self._due(step)
-        eligible = (step.x_t == MASK) & self._reached(step) & (due > 0)[:, None]
         if step.run.order.blind:
-            return _best(step.run.order.priority(step), eligible, due)
-        return eligible
+            return _best(step.run.order.priority(step), step.eligible, step.due)
+        return step.eligible
 
     def _reached(self, step: "Step") -> Tensor:
         """The (rows, length) free places of the block in hand, and of the blocks before it."""
@@ -133,7 +133,7 @@ class Masked(Process):
         opened, order = step.changing, step.run.order
         if not order.blind:
             scores = order.score(step, draw).where(step.changing, -math.inf)
-            opened = _best(scores, step.changing, order.count(step, scores, self._due(step)))
+            opened = _best(scores, step.changing, order.count(step, scores, step.due))
 
         tokens = draw.tokens.where(opened, step.x_t.gather(1, step.places))
         state = step.x_t.scatter(1, step.places, tokens)

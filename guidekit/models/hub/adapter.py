@@ -1,6 +1,6 @@
 """A frozen pretrained network with a trained adapter, which teaches it labels."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -12,8 +12,10 @@ from guidekit.models.defaults import read_defaults
 from guidekit.models.folder import read_labels, save_folder
 from guidekit.models.hub.families import open_network
 from guidekit.models.hub.model import HubModel
+from guidekit.models.hub.votes import LabelVotes
 from guidekit.models.lora import add_lora, merge_lora, trained_weights
 from guidekit.models.masked_denoiser import TRAINED_DEFAULTS
+from guidekit.models.model import Context
 from guidekit.models.repository import Repository, open_repository
 from guidekit.models.statistics import UnitStatistics, read_statistics, stored_statistics
 from guidekit.models.weights import CONFIG, WEIGHTS, check_shapes, digest_of, load_weights
@@ -28,6 +30,7 @@ _LABEL_GAIN = 5.0
 
 class AdapterShape(Options):
     rank: int = option(16, "of the adapter on each linear layer", low=1, high=256)
+    votes: bool = option(True, "fit each token's votes for the labels, and add them to the logits")
 
 
 class LabelInput(nn.Module):
@@ -72,7 +75,8 @@ class StoredAdapter:
         header = check_header(repository.config, AdapterModel.kind, folder / CONFIG)
         with parsing(folder / CONFIG):
             base = {key: str(header["base"][key]) for key in ("name", "revision", "family")}
-            shape = AdapterShape.create(header["architecture"], str(folder / CONFIG))
+            architecture = {"votes": False, **header["architecture"]}
+            shape = AdapterShape.create(architecture, str(folder / CONFIG))
             labels = read_labels(header)
             statistics = read_statistics(header["statistics"], labels, header["max_length"])
             defaults = read_defaults(header.get("defaults", {}), str(folder / CONFIG))
@@ -92,7 +96,7 @@ class AdapterModel(HubModel):
     def restore(self, stored: StoredAdapter) -> None:
         """Fold a trained adapter into the base, for sampling."""
         self.attach(stored.shape, stored.labels, stored.statistics)
-        check_shapes(trained_weights(self.network), stored.weights, stored.folder)
+        check_shapes(self.own_weights(), stored.weights, stored.folder)
         self.network.load_state_dict(stored.weights, strict=False)
         merge_lora(self.network.base)
         self.name, self._tuned = stored.name, stored.defaults
@@ -127,6 +131,32 @@ class AdapterModel(HubModel):
             label_input.tokens.data[place] = table[word].float().mean(0) / _LABEL_GAIN
         label_input.blank.data[:] = table.mean(0, dtype=torch.float32) / _LABEL_GAIN
         self.network.label_input = label_input
+        if shape.votes:
+            self.network.label_votes = LabelVotes(len(labels), self.x0_size).to(table.device)
+
+    def fitted_weights(self) -> dict[str, Tensor]:
+        """The adapter's tensors that get no gradient, by name."""
+        votes = self.network.label_votes
+        return dict(votes.named_buffers("label_votes")) if votes else {}
+
+    def own_weights(self) -> dict[str, Tensor]:
+        """All that the adapter adds to its base."""
+        return {**trained_weights(self.network), **self.fitted_weights()}
+
+    def logits(
+        self,
+        state: Tensor,
+        condition: Tensor,
+        rows: Tensor,
+        places: Tensor,
+        contexts: Sequence[Context] | None = None,
+        skip_layers: tuple[int, ...] = (),
+    ) -> Tensor:
+        logits = super().logits(state, condition, rows, places, contexts, skip_layers)
+        if self.network.label_votes is None:
+            return logits
+        with torch.autocast(state.device.type, enabled=False):
+            return logits + self.network.label_votes(state, condition.float())[rows]
 
     def defaults(self, unit: str | None) -> dict[str, Any]:
         return TRAINED_DEFAULTS | self._tuned.get(str(unit), {})
@@ -139,7 +169,7 @@ class AdapterModel(HubModel):
             "max_length": self.max_length,
             "statistics": stored_statistics(self.statistics),
         }
-        save_folder(folder, self.kind, header, trained_weights(self.network), card)
+        save_folder(folder, self.kind, header, self.own_weights(), card)
 
 
 def load_base(

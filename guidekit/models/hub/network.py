@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from guidekit.models.hub.votes import LabelVotes
 from guidekit.models.masked import MaskedNetwork
 from guidekit.plugin.family import Family
 from guidekit.support.errors import plugin_errors
 
 
 class HubNetwork(MaskedNetwork):
-    """`label_input(embeddings, condition)`, if there is one, brings the label in."""
+    """An adapter sets `label_input`, which brings the label in, and may set `label_votes`."""
 
     def __init__(self, base: Any, family: Family, mask_id: int) -> None:
         super().__init__()
@@ -24,6 +25,7 @@ class HubNetwork(MaskedNetwork):
         self.mask_id = mask_id
         self.pads = family.pads
         self.label_input: nn.Module | None = None
+        self.label_votes: LabelVotes | None = None
 
     def train(self, mode: bool = True) -> "HubNetwork":
         """The base keeps its dropout off: an adapter is too small to need it."""

@@ -1,0 +1,68 @@
+"""A label's say in an adapter's logits, through what each token tells of a text's label.
+
+Each token has a vector of votes, and the sum of a text's votes estimates its label. The label that
+was asked for, less the votes of the visible tokens, is what the masks have still to bring. Bayes'
+rule then favours the tokens that bring it. So the push ends once a text has enough of an emotion,
+which a network takes long to learn.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from guidekit.diffusion.masked import MASK
+
+_MOST_AXES = 8
+_SMOOTHING = 0.01  # added to a label's weight, so that 0 has a logarithm
+_LENGTH_POWER = 0.6  # between a mean of the votes and their sum, to fit sentences and stories alike
+_SHARE = 0.5  # of Bayes' factor. The network reads the label too, and learns the rest
+
+
+def log_labels(labels: Tensor) -> Tensor:
+    """(rows, labels) logarithms, less each row's mean."""
+    logs = (labels.clamp(min=0) + _SMOOTHING).log()
+    return logs - logs.mean(-1, keepdim=True)
+
+
+def vote_weight(length: Any) -> Any:
+    """How much one token's votes count in a text of this length, or of each of these."""
+    return length**-_LENGTH_POWER
+
+
+class LabelVotes(nn.Module):
+    """Labels and votes are points on axes along which the votes' error has a variance of 1.
+
+    All of it is fitted to a corpus before training, and gets no gradient. Zeros do nothing.
+    """
+
+    projection: Tensor  # (labels, axes), from `log_labels` to the axes
+    centre: Tensor  # (axes,), the mean label
+    votes: Tensor  # (vocabulary, axes)
+    mean: Tensor  # (axes,), of the votes of a token of the corpus
+    variance: Tensor  # (axes,), of the same
+
+    def __init__(self, labels: int, vocabulary: int) -> None:
+        super().__init__()
+        axes = min(labels - 1, _MOST_AXES)
+        self.register_buffer("projection", torch.zeros(labels, axes))
+        self.register_buffer("votes", torch.zeros(vocabulary, axes))
+        for name in ("centre", "mean", "variance"):
+            self.register_buffer(name, torch.zeros(axes))
+
+    def forward(self, state: Tensor, condition: Tensor) -> Tensor:
+        """(rows, vocabulary): what to add to the logits at a row's masks. It is 0 with no label."""
+        weight = vote_weight(state.shape[1])
+        visible = state != MASK
+        other_masks = ((~visible).sum(1, keepdim=True) - 1).clamp(min=0)
+
+        asked = log_labels(condition) @ self.projection - self.centre
+        cast = (self.votes[state.clamp(min=0)] * visible[..., None]).sum(1)
+        missing = asked - weight * (cast + other_masks * self.mean)
+        variance = 1 + weight**2 * other_masks * self.variance
+
+        # −(missing − weight·vote)² / (2·variance), less the part that all tokens share.
+        strength = _SHARE * condition.sum(-1, keepdim=True) / variance
+        toward = (strength * weight * missing) @ self.votes.T
+        too_far = (strength * weight**2 / 2) @ self.votes.square().T
+        return toward - too_far

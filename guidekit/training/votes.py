@@ -1,0 +1,100 @@
+"""Fit an adapter's token votes to a corpus, by ridge regression."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from guidekit.data.corpus import Split
+from guidekit.models.hub.votes import LabelVotes, log_labels, vote_weight
+
+_MOST_TOKENS = 2_000_000  # a larger corpus is sampled
+_HELD_OUT = 5  # one row in this many measures the votes' error
+_RIDGE = 0.25
+_ITERATIONS = 40
+_LEAST_ERROR = 0.05  # a variance. Without it, votes that are never wrong would count infinitely
+
+
+@dataclass(frozen=True)
+class _Bags:
+    """Texts as weighted bags of tokens: the sparse (texts, vocabulary) matrix of the regression."""
+
+    matrix: Tensor
+    transposed: Tensor
+    tokens: Tensor
+
+    @classmethod
+    def of(cls, split: Split, rows: np.ndarray, vocabulary: int) -> Self:
+        spans = zip(split.starts[rows], split.lengths[rows], strict=True)
+        texts = [split.tokens[start : start + length] for start, length in spans]
+        tokens = torch.from_numpy(np.concatenate(texts)).long()
+        lengths = torch.from_numpy(split.lengths[rows]).long()
+        owners = torch.arange(len(rows)).repeat_interleave(lengths)
+        matrix = torch.sparse_coo_tensor(
+            torch.stack([owners, tokens]),
+            vote_weight(lengths.double()[owners]),
+            (len(rows), vocabulary),
+            check_invariants=True,
+        )
+        return cls(matrix.coalesce(), matrix.T.coalesce(), tokens)
+
+    def ridge(self, targets: Tensor) -> Tensor:
+        """The (vocabulary, axes) votes, by conjugate gradients with a diagonal preconditioner."""
+        diagonal = self.transposed.square().sum(1).to_dense()[:, None] + _RIDGE
+        residual = self.transposed @ targets
+        votes, direction = torch.zeros_like(residual), residual / diagonal
+        size = (residual * direction).sum(0)
+        for _ in range(_ITERATIONS):
+            effect = self.transposed @ (self.matrix @ direction) + _RIDGE * direction
+            stride = _ratio(size, (direction * effect).sum(0))
+            votes += stride * direction
+            residual -= stride * effect
+            earlier, size = size, (residual.square() / diagonal).sum(0)
+            direction = residual / diagonal + _ratio(size, earlier) * direction
+        return votes
+
+
+@torch.no_grad()
+def fit_votes(module: LabelVotes, split: Split) -> None:
+    """Votes that say nothing about held-out rows come out as zeros."""
+    vocabulary, axes = module.votes.shape
+    rows = np.random.default_rng(0).permutation(len(split))
+    rows = rows[split.lengths[rows].cumsum() <= _MOST_TOKENS]
+    held = len(rows) // _HELD_OUT
+    if not (held and axes):
+        return
+
+    logs = log_labels(torch.from_numpy(split.labels[rows]).double())
+    widest = torch.linalg.eigh(logs.T.cov()).eigenvectors[:, -axes:]
+    centre = logs.mean(0) @ widest
+    targets = logs @ widest - centre
+
+    trial = _Bags.of(split, rows[held:], vocabulary).ridge(targets[held:])
+    guesses = _Bags.of(split, rows[:held], vocabulary).matrix @ trial
+    trust = _ratio((guesses * targets[:held]).sum(), guesses.square().sum()).clamp(0, 1)
+    errors = targets[:held] - trust * guesses
+
+    bags = _Bags.of(split, rows, vocabulary)
+    votes = trust * bags.ridge(targets)
+    to_axes = _independent_axes(errors, votes[bags.tokens])
+    votes = votes @ to_axes
+    module.projection.copy_(widest @ to_axes)
+    module.centre.copy_(centre @ to_axes)
+    module.votes.copy_(votes)
+    module.mean.copy_(votes[bags.tokens].mean(0))
+    module.variance.copy_(votes[bags.tokens].var(0))
+
+
+def _independent_axes(errors: Tensor, votes: Tensor) -> Tensor:
+    """A change of axes after which neither is correlated, and each error has a variance of 1."""
+    covariance = errors.T @ errors / len(errors) + _LEAST_ERROR * torch.eye(errors.shape[1])
+    whitening = torch.linalg.cholesky(covariance).inverse().T
+    whitened = (votes - votes.mean(0)) @ whitening
+    return whitening @ torch.linalg.eigh(whitened.T @ whitened).eigenvectors
+
+
+def _ratio(top: Tensor, bottom: Tensor) -> Tensor:
+    """0 where there is nothing left to divide."""
+    return (top / bottom).where(bottom > 0, 0)

@@ -1,0 +1,84 @@
+"""An adapter's token votes, on texts whose labels come from known votes."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from guidekit import MASK
+from guidekit.models.hub.votes import LabelVotes
+from guidekit.training.votes import fit_votes
+
+WORDS, LABELS, LENGTH = 30, 3, 8
+TRUE_VOTES = np.random.default_rng(0).normal(0, 0.7, (WORDS, LABELS))
+
+
+def texts(n, seed, noise=0.8):
+    """Tokens are independent, and a label is the softmax of their votes and some noise."""
+    rng = np.random.default_rng(seed)
+    tokens = rng.integers(WORDS, size=(n, LENGTH))
+    logits = TRUE_VOTES[tokens].sum(1) / LENGTH**0.6 + rng.normal(0, noise, (n, LABELS))
+    return tokens, torch.tensor(logits).softmax(-1).float().numpy()
+
+
+class Rows(SimpleNamespace):
+    def __len__(self):
+        return len(self.lengths)
+
+
+def fitted(tokens, labels):
+    lengths = np.full(len(tokens), tokens.shape[1])
+    starts = lengths.cumsum() - lengths
+    module = LabelVotes(labels.shape[1], WORDS + 1)
+    fit_votes(module, Rows(tokens=tokens.flatten(), lengths=lengths, starts=starts, labels=labels))
+    return module
+
+
+@pytest.fixture(scope="module")
+def votes():
+    return fitted(*texts(4000, seed=1))
+
+
+@pytest.mark.parametrize("masks", [1, 4, LENGTH])
+def test_the_votes_give_half_of_bayes_factor(votes, masks):
+    """The whole factor is what best predicts a masked token of new texts."""
+    tokens, labels = map(torch.tensor, texts(20_000, seed=2))
+    state = tokens.masked_fill(torch.arange(LENGTH) < masks, MASK)
+    added = votes(state, labels)[:, :WORDS]
+    times = [0, 1, 1.5, 2, 2.5, 3]
+    losses = [torch.nn.functional.cross_entropy(t * added, tokens[:, 0]) for t in times]
+    assert times[np.argmin(losses)] == 2
+
+
+def test_a_text_that_has_too_much_of_a_label_is_pushed_back(votes):
+    lead = TRUE_VOTES[:, 0] - TRUE_VOTES.mean(1)
+    most, least = int(lead.argmax()), int(lead.argmin())
+    state = torch.tensor([[MASK] + [least] * 7, [MASK] + [most] * 7])
+    added = votes(state, torch.tensor([[0.5, 0.25, 0.25]] * 2))
+    assert (added[:, most] > added[:, least]).tolist() == [True, False]
+
+
+def test_no_label_and_an_unseen_token_add_nothing(votes):
+    added = votes(torch.tensor([[MASK, 1, 2]] * 2), torch.tensor([[0.0, 0, 0], [1, 0, 0]]))
+    assert not added[0].any()
+    assert added[1, :WORDS].all()
+    assert added[1, WORDS] == 0
+
+
+def test_labels_that_owe_nothing_to_the_texts_give_next_to_no_votes(votes):
+    tokens, _ = texts(4000, seed=3)
+    _, other_labels = texts(4000, seed=4)
+    assert fitted(tokens, other_labels).votes.abs().max() < 0.1 * votes.votes.abs().max()
+
+
+@pytest.mark.parametrize(
+    ("rows", "labels"),
+    [(4, np.eye(2)), (50, np.ones((1, 1))), (50, np.eye(3)[:1]), (50, np.eye(12))],
+)
+def test_few_rows_and_any_labels_give_votes_that_fp16_holds(rows, labels):
+    labels = np.resize(labels, (rows, labels.shape[1])).astype("f4")
+    tokens = labels.argmax(1)[:, None].repeat(LENGTH, 1)  # each text gives its label away
+    module = fitted(tokens, labels)
+    assert all(buffer.half().isfinite().all() for buffer in module.buffers())
+    assert module(torch.full((rows, 3), MASK), torch.tensor(labels)).isfinite().all()
