@@ -11,7 +11,7 @@ from guidekit.models.judges.base import Judge
 from guidekit.plugin.about import About
 from guidekit.plugin.base import Metric
 from guidekit.plugin.registry import Registry, Spec
-from guidekit.support.errors import GuidekitError, NonFiniteError, crash, listing, out_of_memory
+from guidekit.support.errors import GuidekitError, NonFiniteError, listing, plugin_errors
 from guidekit.support.files import as_list
 
 MOST_ROWS = 100_000
@@ -57,7 +57,8 @@ class Scorer:
         """Load those that are not loaded yet."""
         for metric in self.metrics:
             if metric not in self._loaded:
-                call_metric(metric, "load", self.device)
+                with plugin_errors(metric.name):
+                    metric.load(self.device)
                 self._loaded.append(metric)
 
     def judged(
@@ -94,7 +95,9 @@ class Scorer:
 
 
 def measured(metric: Metric, judged: Judged) -> dict[str, Measure]:
-    measures, shape = call_metric(metric, "measure", judged), (len(judged.texts),)
+    with plugin_errors(metric.name, passing=(NoTargetsError,)):
+        measures: object = metric.measure(judged)
+    shape = (len(judged.texts),)
     if not isinstance(measures, dict) or not all(isinstance(m, Measure) for m in measures.values()):
         raise GuidekitError(f"{metric.name}: measure must give a dict of names and Measure objects")
     for name, measure in measures.items():
@@ -103,12 +106,3 @@ def measured(metric: Metric, judged: Judged) -> dict[str, Measure]:
         if not np.isfinite(measure.totals + measure.counts).all():
             raise NonFiniteError(f"{metric.name}: {name} holds NaN or infinity")
     return measures
-
-
-def call_metric(metric: Metric, method: str, argument: object) -> object:
-    try:
-        return getattr(metric, method)(argument)
-    except Exception as error:
-        if out_of_memory(error) or isinstance(error, NoTargetsError):
-            raise
-        raise GuidekitError(f"{metric.name}: {crash(error)}") from error

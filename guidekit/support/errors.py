@@ -59,11 +59,14 @@ def out_of_memory(error: BaseException) -> bool:
 
 
 @contextmanager
-def plugin_errors(location: str) -> Iterator[None]:
-    """Report whatever a plugin's code raises as one line that begins with `location`."""
+def plugin_errors(location: str, passing: tuple[type[Exception], ...] = ()) -> Iterator[None]:
+    """Report whatever a plugin's code raises as one line that begins with `location`.
+
+    Errors of the kinds in `passing` are left for the caller.
+    """
     try:
         yield
     except Exception as error:
-        if out_of_memory(error):
+        if out_of_memory(error) or isinstance(error, passing):
             raise
         raise GuidekitError(f"{location}: {crash(error)}") from error

@@ -55,8 +55,7 @@ class Trace(PushMeter):
         state: Tensor,
         predictions: dict[str, Prediction],
     ) -> None:
-        if "begun" not in step.store:  # not `step.index`, since a batch may begin at a later step
-            step.store["begun"] = True
+        if step.index == 0:
             wanted = [text for text, index in enumerate(step.indices) if index < self.limit]
             self._recording = Recording(step, wanted, self._speller) if wanted else None
         if self._recording is None:

@@ -5,11 +5,12 @@ from copy import deepcopy
 import numpy as np
 
 from guidekit.evaluation.measure import Judged
-from guidekit.evaluation.scoring import call_metric, measured
+from guidekit.evaluation.scoring import measured
 from guidekit.models.model import Model
 from guidekit.plugin.base import Metric
 from guidekit.plugin.conformance.names import REPEATS, UNCHANGED, Checks
 from guidekit.plugin.conformance.stand_ins import scorer_stand_ins
+from guidekit.support.errors import plugin_errors
 
 _TEXTS = ["Tom was glad, so glad.", "", "Zoë lost her keys. She cried.", "No"]
 _REAL = ["It rained.", "Bo won a cup.", "Yes"]
@@ -20,8 +21,8 @@ def metric_checks(metric: Metric, model: Model) -> Checks:
         np.ones(len(model.labels)), (2, len(_TEXTS))
     )
     original = Judged(_TEXTS, targets, scores, model.labels, _TEXTS[::-1], _REAL)
-    with scorer_stand_ins(model):
-        call_metric(metric, "load", str(model.device))
+    with scorer_stand_ins(model), plugin_errors(metric.name):
+        metric.load(str(model.device))
 
     def totals(judged: Judged) -> dict[str, list[float]]:
         return {name: measure.totals.tolist() for name, measure in measured(metric, judged).items()}
