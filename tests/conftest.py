@@ -1,4 +1,5 @@
 import os
+import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -9,7 +10,7 @@ import guidekit
 from exact import ExactModel
 from exact_masked import ExactMaskedModel
 from guidekit.cli import main
-from stand_ins import write_networks
+from stand_ins import SIZES, write_networks
 from toy import write_csv
 
 
@@ -53,6 +54,20 @@ def exact_masked():
 def networks(tmp_path_factory):
     """Folders of tiny random Hugging Face networks, by name."""
     return write_networks(tmp_path_factory.mktemp("networks"))
+
+
+@pytest.fixture(scope="session")
+def modernbert(networks, tmp_path_factory):
+    """Its sliding window is shorter than the texts."""
+    import transformers as hf
+
+    folder = shutil.copytree(networks.bert, tmp_path_factory.mktemp("modern") / "bert")
+    vocabulary = hf.AutoConfig.from_pretrained(folder).vocab_size
+    ids = dict.fromkeys((f"{x}_token_id" for x in ("pad", "bos", "eos", "cls", "sep")), 0)
+    torch.manual_seed(0)
+    config = hf.ModernBertConfig(vocab_size=vocabulary, local_attention=4, **SIZES, **ids)
+    hf.ModernBertForMaskedLM(config).save_pretrained(folder)
+    return folder
 
 
 @pytest.fixture(scope="session")

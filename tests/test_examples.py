@@ -39,7 +39,16 @@ def test_sampling_from_python(capsys):
     ] * 3 + [True] * 3
 
 
-@pytest.mark.parametrize("spec", sorted(EXAMPLES.rglob("*.toml")), ids=lambda path: path.stem)
+@pytest.mark.hub("answerdotai/ModernBERT-base")
+def test_the_comparison_on_stories_runs(cli, small):
+    cli("compare", EXAMPLES / "stories.toml", *small, "--length", 2, "-o", "out")
+    assert len(json.loads(Path("out/results.json").read_text())["cells"]) == 14
+
+
+ON_BUILTIN = sorted(set(EXAMPLES.rglob("*.toml")) - {EXAMPLES / "stories.toml"})
+
+
+@pytest.mark.parametrize("spec", ON_BUILTIN, ids=lambda path: path.stem)
 def test_each_comparison_runs(cli, small, toy, scorers, spec):
     needs_bundled = "classifier" in spec.read_text(encoding="utf-8")
     quicker = [] if needs_bundled else ["--model", toy.model, "--judge", scorers.toy]

@@ -85,6 +85,38 @@ def test_replayed_sampling_writes_the_plain_texts(events, bundled, guidance):
     assert "replay" in events
 
 
+@pytest.fixture(params=["own", "adapter", "modernbert", "qwen"])
+def masked_folder(request, networks, modernbert):
+    pytest.importorskip("transformers", minversion="5")  # 4 reads the tokens, to warn of padding
+    if request.param in ("modernbert", "qwen"):
+        return modernbert if request.param == "modernbert" else networks.qwen
+    start = {"init": modernbert} if request.param == "adapter" else {"process": "masked"}
+    data = write_csv(Path("texts.csv"), 40)
+    guidekit.train(data, "m", preset="tiny", steps=1, batch_tokens=32, device="cpu", **start)
+    return "m"
+
+
+def masked_texts(folder, device, cuda_graphs):
+    options = {"model": folder, "context": "The moon.", "length": 4, "n": 2, "batch_size": 1}
+    return [
+        sample.text
+        for order in ("random", "confidence")
+        for sample in guidekit.sample(
+            order=order, device=device, cuda_graphs=cuda_graphs, **options
+        )
+    ]
+
+
+def test_replayed_masked_sampling_writes_the_plain_texts(events, masked_folder):
+    assert masked_texts(masked_folder, "cpu", True) == masked_texts(masked_folder, "cpu", False)
+    assert events.count("replay") > events.count("record") > 1
+
+
+@pytest.mark.cuda
+def test_on_a_gpu_masked_graphs_write_the_plain_texts(masked_folder):
+    assert masked_texts(masked_folder, "cuda", True) == masked_texts(masked_folder, "cuda", False)
+
+
 def test_graphs_are_refused_where_they_cannot_serve(cli, networks):
     Path("graphs.toml").write_text("[training]\ncuda_graphs = true\n")
     data = write_csv(Path("texts.csv"), 40)

@@ -55,8 +55,8 @@ def bench(
         raise GuidekitError("give --preset or --model, not both")
     if model is None and (family or trust_remote_code or texts):
         raise GuidekitError("--family, --trust-remote-code and --texts need --model")
-    if cuda_graphs and (model is not None or place.type != "cuda"):
-        raise GuidekitError("--cuda-graphs is for a preset on a CUDA device")
+    if cuda_graphs and place.type != "cuda":
+        raise GuidekitError("--cuda-graphs works only on a CUDA device")
     if texts and (not precisions or model == _RANDOM):
         raise GuidekitError("--texts is for a trained model in another --precision, such as int8")
     given_texts = losses.read_texts(texts) if texts else None
@@ -75,7 +75,8 @@ def bench(
             if model == _RANDOM:
                 untrained.write_modernbert(Path(scratch))
             folder = scratch if model == _RANDOM else str(model)
-            subject = Subject(folder, family, trust_remote_code, device, precisions, compile)
+            subject = Subject(folder, family, trust_remote_code, device, precisions)
+            subject.speed_up(compile, cuda_graphs)
             sections = {"sampling": partial(subject.sampling, seconds)}
             if precisions and model != _RANDOM:
                 sections["validation_loss"] = partial(subject.validation_loss, given_texts)

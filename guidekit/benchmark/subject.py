@@ -20,7 +20,6 @@ class Subject:
         trust_remote_code: bool,
         device: str,
         precisions: Sequence[str],
-        compile: bool,
     ) -> None:
         self._name, self._device = name, device
         self._family, self._trusted = family, trust_remote_code
@@ -29,9 +28,13 @@ class Subject:
         )
         self._model: Any = load()
         self._others: dict[str, Any] = {each: load(precision=each) for each in precisions}
+
+    def speed_up(self, compile: bool, cuda_graphs: bool) -> None:
         for model in (self._model, *self._others.values()):
             if compile and not model.int8:
                 model.compile()
+            if cuda_graphs:
+                model.use_cuda_graphs()
 
     def sampling(self, seconds: float) -> Figures:
         model = self._model

@@ -21,7 +21,7 @@ from guidekit.cli import flags
 @click.option("--texts", metavar="FILE", help="The texts on which a precision's loss is taken.")
 @click.option("--seconds", type=float, metavar="S", help="Least time for each measurement.")
 @flags.compiled
-@click.option("--cuda-graphs", is_flag=True, help="Replay a preset's passes as CUDA graphs.")
+@click.option("--cuda-graphs", is_flag=True, help="Replay the passes as CUDA graphs.")
 @click.option("--scaling", is_flag=True, help="Also run ten times the texts and the corpus.")
 @click.option("--quality", is_flag=True, help="Also score the bundled model by number of steps.")
 @flags.device

@@ -25,12 +25,10 @@ from guidekit.support.allocator import keep_freed_memory
 from guidekit.support.devices import autocast
 from guidekit.support.errors import GuidekitError
 from guidekit.support.formats import parsing
-from guidekit.support.graphs import Graphed
 
 # A low temperature makes up fewer words, but lets a long text circle around a few.
 _TEMPERATURES = {"sentence": 0.66, "story": 0.78}
 _CPU_TOKENS = 768  # a pass of this size keeps its vocabulary-sized tensors in the cache
-_MOST_GRAPHS = 8  # a batch needs a few, and each holds its inputs and outputs
 
 
 class ContinuousModel(Model):
@@ -53,7 +51,6 @@ class ContinuousModel(Model):
         self.has_logits = network.has_logits
         self.layers = network.shape.layers
         self.x0_size = network.shape.embedding
-        self._graphed: Graphed | None = None
         keep_freed_memory()
 
     @classmethod
@@ -100,10 +97,6 @@ class ContinuousModel(Model):
 
     def compile(self) -> None:
         compile_blocks(self.network)
-
-    def use_cuda_graphs(self) -> None:
-        """From now on, replay each pass that needs no gradients."""
-        self._graphed = self._graphed or Graphed(self._pass, self.device, _MOST_GRAPHS)
 
     def nearest(self, x: Tensor) -> Tensor:
         parts = self._parts(x)

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +22,7 @@ from guidekit.support.devices import autocast, is_host, send
 from guidekit.support.errors import GuidekitError
 
 _MOST_TOKENS = {"cpu": 1024, "cuda": 65_536}  # in one call of the network
+_MOST_GRAPHED_LOGITS = 2**25  # each graph keeps its output in memory
 
 
 class MaskedNetwork(nn.Module, ABC):
@@ -84,6 +85,7 @@ class MaskedModel(Model):
 
     network: MaskedNetwork
     process: Masked
+    _most_graphs = 64  # an order that reads the draws wants fewer places in each step
 
     def __init__(
         self,
@@ -161,4 +163,13 @@ class MaskedModel(Model):
         """(n, vocabulary) fp32 logits at `state[rows, places]`, for training and for sampling."""
         tokens, attention, starts = self.framer(state, contexts or [Context()] * len(state))
         places = places + starts[rows]
-        return self.network(tokens, attention, condition, rows, places, skip_layers).float()
+        inputs = (tokens, attention, condition, rows, places, skip_layers)
+        # `transformers` reads a padding mask back from the device, which no graph can hold.
+        replayable = attention is None and not torch.is_grad_enabled()
+        if self._graphed and replayable and len(rows) * self.x0_size <= _MOST_GRAPHED_LOGITS:
+            return self._graphed(torch.is_autocast_enabled(state.device.type), *inputs)[0].float()
+        return self.network(*inputs).float()
+
+    def _pass(self, bf16: bool, *inputs: Any) -> tuple[Tensor]:
+        with autocast(self.device, bf16):
+            return (self.network(*inputs),)

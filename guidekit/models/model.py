@@ -19,6 +19,7 @@ from guidekit.models.statistics import UnitStatistics, clear_targets
 from guidekit.models.transformer import blocks_of
 from guidekit.models.weights import digest_of
 from guidekit.support.errors import GuidekitError
+from guidekit.support.graphs import Graphed
 from guidekit.support.labels import parse_target
 
 
@@ -66,6 +67,10 @@ class Model(ABC):
     default_length = 16  # for a model with no statistics
     int8 = False  # whether it was loaded so
     family: str | None = None  # of a Hugging Face network with no adapter
+
+    _pass: Callable[..., tuple[Tensor, ...]]  # the call of the network that a CUDA graph replays
+    _most_graphs = 8  # a batch needs a few, and each holds its inputs and outputs
+    _graphed: Graphed | None = None
 
     def __init__(
         self,
@@ -117,7 +122,7 @@ class Model(ABC):
 
     def use_cuda_graphs(self) -> None:
         """From now on, replay each pass that needs no gradients."""
-        raise GuidekitError("--cuda-graphs is for the continuous process")
+        self._graphed = self._graphed or Graphed(self._pass, self.device, self._most_graphs)
 
     @cached_property
     def digest(self) -> str:

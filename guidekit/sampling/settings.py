@@ -40,4 +40,4 @@ class Settings(Options):
     batch_size: int | None = option(None, "most texts in a batch", low=1, high=16_384)
     precision: str = option("auto", "auto (bf16 on a GPU, fp32 on a CPU), fp32, bf16 or int8")
     compile: bool = option(False, "compile the denoiser, which pays on long runs")
-    cuda_graphs: bool = option(False, "continuous: replay the denoiser as CUDA graphs")
+    cuda_graphs: bool = option(False, "replay the denoiser as CUDA graphs")

@@ -1,6 +1,5 @@
 """A masked step does no work twice and waits for nothing, and that changes no text."""
 
-import shutil
 from contextlib import ExitStack, contextmanager
 
 import pytest
@@ -13,21 +12,6 @@ from guidekit.models.model import Context
 from guidekit.sampling.reuse import Reuse
 from guidekit_plugins.orders.confidence import Confidence
 from operations import HIDDEN_WAITING, WAITING, recording
-from stand_ins import SIZES
-
-
-@pytest.fixture(scope="module")
-def modernbert(networks, tmp_path_factory):
-    """Its sliding window is shorter than the texts."""
-    import transformers as hf
-
-    folder = shutil.copytree(networks.bert, tmp_path_factory.mktemp("modern") / "bert")
-    vocabulary = hf.AutoConfig.from_pretrained(folder).vocab_size
-    ids = dict.fromkeys((f"{x}_token_id" for x in ("pad", "bos", "eos", "cls", "sep")), 0)
-    torch.manual_seed(0)
-    config = hf.ModernBertConfig(vocab_size=vocabulary, local_attention=4, **SIZES, **ids)
-    hf.ModernBertForMaskedLM(config).save_pretrained(folder)
-    return folder
 
 
 def texts(**options):
@@ -141,6 +125,7 @@ def waits(monkeypatch, **options):
 
 ON_SCHEDULE = [
     {"order": "random", "steps": 9},
+    {"order": "spread", "tokens_per_step": 2},
     {"order": "left", "template": "The ___3 near ___2.", "length": None},
     {"order": "confidence", "block": 2},
     {"order": "margin", "guidance": "adaptive"},
