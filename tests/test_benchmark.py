@@ -9,6 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import guidekit
 from guidekit.benchmark import (
+    adapter,
     baselines,
     losses,
     masked,
@@ -29,6 +30,7 @@ from guidekit.support.devices import has_onednn
 from guidekit.training.denoiser import DenoiserTask
 from guidekit.training.presets import merged
 from guidekit_plugins.methods.cfg import CFG
+from operations import recording
 from stand_ins import SIZES
 
 
@@ -175,6 +177,21 @@ def test_int8_changes_the_bundled_models_loss_a_little(cli, monkeypatch):
     flags = ("--precision", "int8", "--texts", "a.txt", "--device", "cpu", "--json")
     loss = json.loads(cli("bench", "--model", "builtin", *flags).stdout)["validation_loss"]
     assert 0 < abs(loss["rise_in_int8"]) < 0.05
+
+
+@pytest.mark.skipif(not has_onednn(torch.device("cpu")), reason="no x86 CPU")
+def test_an_adapters_training_is_timed_with_and_without_int8(networks, monkeypatch):
+    def int8_products(works, *_):
+        called = {name: [] for name in works}
+        for name, work in works.items():
+            with recording(called[name]):
+                work()
+        return {name: 1 + called[name].count("qlinear_pointwise") for name in works}
+
+    monkeypatch.setattr(timing, "rates", int8_products)
+    figures = adapter.measure(guidekit.load_model(networks.bert, device="cpu"), 0)
+    assert figures["tokens_per_second"] == 1
+    assert figures["gain_in_int8"] > 1
 
 
 def test_a_rise_in_the_loss_is_taken_on_the_same_masks(networks):

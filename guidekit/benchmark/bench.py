@@ -80,6 +80,8 @@ def bench(
             sections = {"sampling": partial(subject.sampling, seconds)}
             if precisions and model != _RANDOM:
                 sections["validation_loss"] = partial(subject.validation_loss, given_texts)
+            if "int8" in precisions and subject.takes_an_adapter:
+                sections["adapter_training"] = partial(subject.adapter_training, seconds)
             growth = subject.growth
 
         sections["memory"] = lambda: {"peak_megabytes": _peak_bytes(place) / 2**20}

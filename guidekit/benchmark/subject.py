@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from guidekit.benchmark import continuous, losses, masked, scaling
+from guidekit.benchmark import adapter, continuous, losses, masked, scaling
 from guidekit.benchmark.timing import Figures
 from guidekit.models.continuous import ContinuousModel
+from guidekit.models.hub.model import HubModel
 from guidekit.models.loading import load_model, read_model
 
 
@@ -43,6 +44,14 @@ class Subject:
         dtype = model.embeddings.dtype
         stock: Any = read_model(self._name, model.device, dtype, self._family, self._trusted)
         return masked.measure(model, stock, self._others, seconds)
+
+    @property
+    def takes_an_adapter(self) -> bool:
+        """Whether it is a pretrained network as it came."""
+        return type(self._model) is HubModel
+
+    def adapter_training(self, seconds: float) -> Figures:
+        return adapter.measure(self._model, seconds)
 
     def validation_loss(self, texts: Sequence[str] | None) -> Figures:
         texts = texts or losses.sampled_texts(self._device)

@@ -26,25 +26,25 @@ class OneDNNLinear(nn.Linear):
         return torch.ops.mkldnn._linear_pointwise(input, self.weight, self.bias, "none", [], "")
 
 
-class Int8Linear(nn.Linear):
-    """An integer product, with a scale for each token and one for each output channel.
+class Int8Matrix:
+    """Multiplies by a weight in integers, with a scale for each token and each output channel.
 
     A few outlier channels would set a token's scale, and round the others away. So inputs and
     weights are first turned by one Hadamard rotation, which spreads an outlier over its group of
     channels and leaves the product as it was (Ashkboos et al., 2404.00456).
     """
 
-    def quantise(self) -> None:
-        self._rotation = _hadamard(math.gcd(self.in_features, _MOST_ROTATED))
-        weight = self._rotated(self.weight.detach())
+    def __init__(self, weight: Tensor) -> None:
+        outputs, inputs = weight.shape
+        self._rotation = _hadamard(math.gcd(inputs, _MOST_ROTATED))
+        weight = self._rotated(weight.detach())
         units = _units(weight, _WEIGHT_LEVELS)
         self._packed = torch.ops.onednn.qlinear_prepack((weight / units).round().char(), None)
         self._weight_units = units.flatten()
-        self._weight_zeros = torch.zeros(self.out_features, dtype=torch.long)
+        self._weight_zeros = torch.zeros(outputs, dtype=torch.long)
 
-    def forward(self, input: Tensor) -> Tensor:
-        if not _is_plain_inference(input):
-            return super().forward(input)
+    def times(self, input: Tensor) -> Tensor:
+        """input·weightᵀ, for any shape that ends in the input channels."""
         x = self._rotated(input)
         units = _units(x, _INPUT_LEVELS)
         integers = x.div_(units).add_(_INPUT_ZERO + 0.5).byte()  # the cast rounds down
@@ -62,20 +62,28 @@ class Int8Linear(nn.Linear):
             post_op_name="none",
             post_op_args=[],
             post_op_algorithm="",
-        ).mul_(units)
-        if self.bias is not None:
-            output += self.bias
-        return output.unflatten(0, input.shape[:-1])
+        )
+        return output.mul_(units).unflatten(0, input.shape[:-1])
 
     def _rotated(self, x: Tensor) -> Tensor:
         """(rows, channels), from any shape that ends in the channels."""
         groups = x.reshape(-1, len(self._rotation))
-        return (groups @ self._rotation).view(-1, self.in_features)
+        return (groups @ self._rotation).view(-1, x.shape[-1])
+
+
+class Int8Linear(nn.Linear):
+    matrix: Int8Matrix
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not _is_plain_inference(input):
+            return super().forward(input)
+        output = self.matrix.times(input)
+        return output if self.bias is None else output.add_(self.bias)
 
 
 def use_onednn(network: nn.Module) -> None:
     """Switch the network's large layers."""
-    for layer in _plain_layers(network):
+    for layer in plain_layers(network):
         if layer.weight.numel() >= _LEAST_WEIGHTS:
             layer.__class__ = OneDNNLinear
 
@@ -83,12 +91,12 @@ def use_onednn(network: nn.Module) -> None:
 def use_int8(parts: Iterable[nn.Module]) -> None:
     """Switch every layer in these parts of a network."""
     for part in parts:
-        for layer in _plain_layers(part):
+        for layer in plain_layers(part):
             layer.__class__ = Int8Linear
-            cast(Int8Linear, layer).quantise()
+            cast(Int8Linear, layer).matrix = Int8Matrix(layer.weight)
 
 
-def _plain_layers(network: nn.Module) -> list[nn.Linear]:
+def plain_layers(network: nn.Module) -> list[nn.Linear]:
     """A subclass may compute something else."""
     return [module for module in network.modules() if type(module) is nn.Linear]
 

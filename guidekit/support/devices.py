@@ -66,9 +66,13 @@ def sampling_precision(device: torch.device, precision: str) -> str:
         )
     if precision != "int8":
         return "bf16" if uses_bf16(device, precision) else "fp32"
+    require_int8(device)
+    return precision
+
+
+def require_int8(device: torch.device) -> None:
     if not has_onednn(device):
         raise GuidekitError("precision int8 runs only on an x86 CPU; here, give auto or bf16")
-    return precision
 
 
 def uses_bf16(device: torch.device, precision: str, *, training: bool = False) -> bool:

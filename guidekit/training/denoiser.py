@@ -4,13 +4,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from guidekit.data.corpus import Corpus
 from guidekit.diffusion.randomness import Randomness
+from guidekit.models.hub.adapter import AdapterModel
 from guidekit.models.model import Model
 from guidekit.training.card import card
 from guidekit.training.config import TrainConfig
+from guidekit.training.frozen_int8 import use_frozen_int8
 from guidekit.training.task import Task
 
 
@@ -37,6 +40,12 @@ class DenoiserTask(Task):
 
     def is_matrix(self, name: str, weight: Tensor) -> bool:
         return "lora_" in name or super().is_matrix(name, weight)
+
+    def use_int8(self, device: torch.device) -> None:
+        if isinstance(self.model, AdapterModel):
+            use_frozen_int8(self.model.network.blocks, device)
+        else:
+            super().use_int8(device)
 
     def fixed(self) -> dict[str, Tensor]:
         weights = self.network.state_dict()

@@ -48,6 +48,10 @@ class Int8Linear(nn.Module):
 
 def use_int8(network: nn.Module, device: torch.device) -> None:
     """Swap the layers in place. The weights keep their names, so nothing that is saved changes."""
+    if not blocks_of(network):
+        raise GuidekitError(
+            "precision int8 is for adapters and guidekit's own transformer; set it to auto"
+        )
     if not has_fast_int8(device):
         raise GuidekitError("precision int8 needs a CPU with AVX-512 VNNI; set it to auto")
     for block in blocks_of(network):

@@ -27,7 +27,6 @@ from guidekit.support.devices import autocast, should_compile
 from guidekit.support.errors import GuidekitError, NonFiniteError
 from guidekit.support.terminal import progress
 from guidekit.training.config import TrainConfig
-from guidekit.training.int8 import use_int8
 from guidekit.training.replay import ReplayedBatches
 from guidekit.training.state import TrainState
 from guidekit.training.task import Task
@@ -56,14 +55,11 @@ class Trainer:
         self.accelerator = workspace.accelerator
         self.device = self.accelerator.device
         keep_freed_memory()
-        int8 = config.precision == "int8"
         self.bf16 = config.uses_bf16(self.device)
         for block in blocks_of(task):
             block.dropout.p = config.dropout
-        if int8 and not blocks_of(task):
-            raise GuidekitError("precision int8 is for guidekit's own transformer; set it to auto")
-        if int8:
-            use_int8(task, self.device)
+        if config.precision == "int8":
+            task.use_int8(self.device)
         if blocks_of(task) and should_compile(self.device, config.compile):
             compile_blocks(task)
         self.parallel = self.accelerator.prepare_model(task)

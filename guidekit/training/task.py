@@ -4,11 +4,13 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from guidekit.data.batching import Batches
 from guidekit.data.corpus import Corpus
 from guidekit.diffusion.randomness import Randomness
+from guidekit.training.int8 import use_int8
 
 
 class Task(nn.Module, ABC):
@@ -22,6 +24,10 @@ class Task(nn.Module, ABC):
     @abstractmethod
     def forward(self, tokens: Tensor, labels: Tensor, random: Randomness) -> Tensor:
         """The loss of each item of a batch: each token, or each row."""
+
+    def use_int8(self, device: torch.device) -> None:
+        """From now on, make the large products in int8."""
+        use_int8(self, device)
 
     def report(self, held_out: Batches) -> dict[str, float]:
         """Figures beside the validation loss."""

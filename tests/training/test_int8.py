@@ -1,11 +1,20 @@
+import copy
+from pathlib import Path
+
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import guidekit
+from guidekit.support.devices import has_onednn
+from guidekit.training.frozen_int8 import use_frozen_int8
 from guidekit.training.int8 import Int8Linear
+from operations import recording
+from toy import write_csv
 
 RUN = {"preset": "tiny", "steps": 6, "batch_tokens": 64, "device": "cpu"}
+CPU = torch.device("cpu")
+on_x86 = pytest.mark.skipif(not has_onednn(CPU), reason="no x86 CPU")
 
 
 def test_the_three_products_are_close_to_exact_whatever_the_scale_of_a_row():
@@ -36,3 +45,42 @@ def test_int8_is_refused_where_it_is_slow(toy, monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", dict)
     with pytest.raises(guidekit.GuidekitError, match="VNNI"):
         guidekit.train(toy.corpus, "m", config={"training": {"precision": "int8"}}, **RUN)
+
+
+@on_x86
+def test_a_frozen_layer_passes_gradients_back_and_a_trained_one_stays_exact():
+    torch.manual_seed(0)
+    exact = torch.nn.Sequential(torch.nn.Linear(64, 96), torch.nn.Linear(96, 32))
+    exact[1].requires_grad_(False)
+    rough = copy.deepcopy(exact)
+    use_frozen_int8(rough, CPU)
+    x = torch.randn(3, 20, 64, requires_grad=True)
+    upstream = torch.randn(3, 20, 32) * torch.logspace(2, -6, 20)[:, None]
+
+    results = []
+    for network in (rough, exact):
+        y = network(x)
+        results.append((y, *torch.autograd.grad(y, x, upstream)))
+    for found, expected in zip(*results, strict=True):
+        errors = (found - expected).norm(dim=-1) / expected.norm(dim=-1)
+        assert 0 < errors.max() < 0.04
+    assert torch.equal(rough[0](x), exact[0](x))
+    with torch.no_grad():
+        assert torch.equal(rough(x), exact(x))
+
+
+@on_x86
+@pytest.mark.parametrize("base", ["bert", "qwen"])
+def test_an_adapter_on_an_int8_base_follows_one_in_fp32(networks, base):
+    data, called = write_csv(Path("texts.csv"), 100), []
+
+    def loss(folder, **training):
+        config = {"training": training, "data": {"validation": 0.2}}
+        result = guidekit.train(data, folder, init=vars(networks)[base], config=config, **RUN)
+        return result.validation_loss
+
+    untrained, exact = loss("untrained", learning_rate=0), loss("fp32", precision="fp32")
+    with recording(called):
+        rough = loss("int8", precision="int8")
+    assert "qlinear_pointwise" in called
+    assert abs(rough - exact) < 0.2 * (untrained - exact)
