@@ -21,14 +21,13 @@ from guidekit.models.model import Model, Query
 from guidekit.models.statistics import UnitStatistics, read_statistics, stored_statistics
 from guidekit.models.transformer import compile_blocks
 from guidekit.models.weights import load_network
-from guidekit.support.allocator import keep_freed_memory
+from guidekit.support.allocator import LARGEST_KEPT_BLOCK, keep_freed_memory
 from guidekit.support.devices import autocast
 from guidekit.support.errors import GuidekitError
 from guidekit.support.formats import parsing
 
 # A low temperature makes up fewer words, but lets a long text circle around a few.
 _TEMPERATURES = {"sentence": 0.66, "story": 0.78}
-_CPU_TOKENS = 768  # a pass of this size keeps its vocabulary-sized tensors in the cache
 
 
 class ContinuousModel(Model):
@@ -159,9 +158,15 @@ class ContinuousModel(Model):
         )
 
     def _parts(self, x: Tensor, branches: int = 1) -> list[slice]:
-        """Slices of the rows, each for one call of the network."""
+        """Slices of the rows, each for one call of the network.
+
+        A CPU is fastest with the largest parts whose logits fit in a block that is reused.
+        """
         rows, length = x.shape[:2]
-        on_cpu = x.device.type == "cpu"
-        count = math.ceil(branches * rows * length / _CPU_TOKENS) if on_cpu else 1
+        if not x.is_cpu:
+            return [slice(0, rows)]
+        logit_bytes_a_row = branches * length * len(self.embeddings) * torch.float32.itemsize
+        most_rows = max(1, (LARGEST_KEPT_BLOCK - 1) // logit_bytes_a_row)
+        count = math.ceil(rows / most_rows)
         size = math.ceil(rows / count)
         return [slice(start, start + size) for start in range(0, rows, size)]

@@ -13,7 +13,10 @@ _NEGLIGIBLE = -25.0  # the log of an attention weight that fp32 cannot add to 1
 
 
 def norm(x: Tensor) -> Tensor:
-    return functional.layer_norm(x, x.shape[-1:])
+    width = x.shape[-1:]
+    if is_eager_on_cpu(x):  # torch's kernel is vectorised only if it has a weight and a bias
+        return functional.layer_norm(x, width, x.new_ones(width), x.new_zeros(width))
+    return functional.layer_norm(x, width)
 
 
 class Block(nn.Module):

@@ -4,6 +4,7 @@ import ctypes
 import platform
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+LARGEST_KEPT_BLOCK = 2**25  # bytes, and the most that glibc allows
 
 
 def keep_freed_memory() -> None:
@@ -13,5 +14,5 @@ def keep_freed_memory() -> None:
     """
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 2**25)
+        mallopt(_M_MMAP_THRESHOLD, LARGEST_KEPT_BLOCK)
         mallopt(_M_TRIM_THRESHOLD, 2**30)

@@ -7,6 +7,7 @@ import torch
 
 import guidekit
 from exact import traced
+from guidekit.models import continuous
 from guidekit.models.statistics import clear_targets
 from guidekit.sampling import noise
 
@@ -21,6 +22,19 @@ def test_a_text_depends_on_its_seed_and_index_alone(bundled):
     assert texts(bundled, n=8, batch_size=1) == first
     assert texts(bundled, n=24, batch_size=3)[:8] == first
     assert not set(texts(bundled, n=8, seed=1)) & set(first)
+
+
+@pytest.mark.parametrize(("rows_that_fit", "parts"), [(0, [1, 1, 1, 1, 1]), (4, [3, 2])])
+def test_a_batch_runs_in_even_parts_whose_logits_fit_a_reused_block(
+    bundled, monkeypatch, rows_that_fit, parts
+):
+    whole = texts(bundled, n=5, length=6)
+    bytes_a_row = 2 * 6 * len(bundled.embeddings) * 4  # two branches of six tokens, in fp32
+    monkeypatch.setattr(continuous, "LARGEST_KEPT_BLOCK", rows_that_fit * bytes_a_row + 1)
+    rows = []
+    with bundled.network.register_forward_pre_hook(lambda _, given: rows.append(len(given[0]))):
+        assert texts(bundled, n=5, length=6) == whole
+    assert rows == 6 * parts
 
 
 def test_no_two_seeds_texts_or_steps_share_noise(exact):
