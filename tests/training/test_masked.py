@@ -129,6 +129,16 @@ def test_an_adapters_votes_steer_before_its_network_has_learned_anything(adapter
     assert share(False) < 0.5 < 0.8 < share(True)
 
 
+def test_votes_reach_every_place_but_the_last(adapter):
+    model = guidekit.load_model(adapter.folder)
+    state, condition = torch.full((1, 4), guidekit.MASK), torch.eye(len(model.labels))[:1]
+    every_place = torch.zeros(4, dtype=torch.long), torch.arange(4)
+    voted = model.logits(state, condition, *every_place)
+    model.network.label_votes = None
+    plain = model.logits(state, condition, *every_place)
+    assert (voted != plain).any(-1).tolist() == [True, True, True, False]
+
+
 def test_a_fine_tune_with_the_same_labels_keeps_the_votes(adapter):
     swapped = dict(zip(NOUNS, reversed(NOUNS.values()), strict=True))
     guidekit.train(write_csv(Path("new.csv"), nouns=swapped), "m", init=adapter.folder, steps=1)

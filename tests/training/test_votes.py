@@ -59,6 +59,14 @@ def test_a_text_that_has_too_much_of_a_label_is_pushed_back(votes):
     assert (added[:, most] > added[:, least]).tolist() == [True, False]
 
 
+def test_a_word_that_gives_its_label_away_gains_two_nats():
+    tokens, _ = texts(4000, seed=5)
+    tokens[:, 1:] = tokens[:, 1:].clip(min=1)
+    labels = np.eye(2, dtype="f4")[(tokens[:, 0] == 0).astype(int)]
+    added = fitted(tokens, labels)(torch.tensor([[MASK] + [1] * 7]), torch.tensor([[0.0, 1]]))
+    assert added[0, 0] == added.max() == 2
+
+
 def test_no_label_and_an_unseen_token_add_nothing(votes):
     added = votes(torch.tensor([[MASK, 1, 2]] * 2), torch.tensor([[0.0, 0, 0], [1, 0, 0]]))
     assert not added[0].any()

@@ -156,7 +156,10 @@ class AdapterModel(HubModel):
         if self.network.label_votes is None:
             return logits
         with torch.autocast(state.device.type, enabled=False):
-            return logits + self.network.label_votes(state, condition.float())[rows]
+            votes = self.network.label_votes(state, condition.float())[rows]
+        # Under guidance, votes in the last place would put a telling word where the full stop goes.
+        is_last = places == state.shape[1] - 1
+        return logits + votes.masked_fill(is_last[:, None], 0)
 
     def defaults(self, unit: str | None) -> dict[str, Any]:
         return TRAINED_DEFAULTS | self._tuned.get(str(unit), {})

@@ -17,6 +17,7 @@ _MOST_AXES = 8
 _SMOOTHING = 0.01  # added to a label's weight, so that 0 has a logarithm
 _LENGTH_POWER = 0.6  # between a mean of the votes and their sum, to fit sentences and stories alike
 _SHARE = 0.5  # of Bayes' factor. The network reads the label too, and learns the rest
+_MOST_GAIN = 2.0  # nats. With no bound, guidance makes a label's most telling word always win
 
 
 def log_labels(labels: Tensor) -> Tensor:
@@ -65,4 +66,4 @@ class LabelVotes(nn.Module):
         strength = _SHARE * condition.sum(-1, keepdim=True) / variance
         toward = (strength * weight * missing) @ self.votes.T
         too_far = (strength * weight**2 / 2) @ self.votes.square().T
-        return toward - too_far
+        return (toward - too_far).clamp(max=_MOST_GAIN)
