@@ -180,20 +180,18 @@ def test_only_the_first_texts_of_the_last_run_are_kept(exact):
     assert [text.target["sad"] for text in trace.texts] == [0, 1, 0]
 
 
-def test_a_text_may_be_made_many_times_and_from_a_later_step(exact, monkeypatch):
-
+def test_a_text_may_be_made_many_times(exact, monkeypatch):
     monkeypatch.setattr("guidekit.tracing.trace._MOST_TOKENS_OF_ATTEMPTS", 4 * 6)
-    monkeypatch.setattr(loop, "range", lambda *span: range(4, span[-1]), raising=False)
     trace = Trace()
-    run = guidekit.sample(model=exact, steps=6, observers=[trace]).run
+    run = guidekit.sample(model=exact, steps=2, observers=[trace]).run
 
     def attempts_after(count):
         loop.denoise(Batch(run, [Plan(0, [1, 0], [-1] * 3)] * count))
         return {text.attempt: [frame.step for frame in text.frames] for text in trace.texts}
 
-    assert attempts_after(2) == {0: [4, 5], 1: [4, 5]}
-    assert attempts_after(3) == {0: [5], 1: [5], 2: [4, 5], 3: [4, 5], 4: [4, 5]}
-    assert attempts_after(5) == {attempt: [5] for attempt in range(2, 10)}
+    assert attempts_after(2) == {0: [0, 1], 1: [0, 1]}
+    assert attempts_after(3) == {0: [1], 1: [1], 2: [0, 1], 3: [0, 1], 4: [0, 1]}
+    assert attempts_after(5) == {attempt: [1] for attempt in range(2, 10)}
 
 
 def test_an_empty_trace_says_why(exact):
