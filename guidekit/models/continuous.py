@@ -160,7 +160,8 @@ class ContinuousModel(Model):
     def _parts(self, x: Tensor, branches: int = 1) -> list[slice]:
         """Slices of the rows, each for one call of the network.
 
-        A CPU is fastest with the largest parts whose logits fit in a block that is reused.
+        A CPU is fastest with large parts, as long as `malloc` reuses the memory of their logits.
+        It does so for blocks below `LARGEST_KEPT_BLOCK`.
         """
         rows, length = x.shape[:2]
         if not x.is_cpu:
