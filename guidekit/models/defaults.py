@@ -10,6 +10,7 @@ from guidekit.plugin.options import Options, option
 class _Stored(Options):
     order: str | None = None
     temperature: float | None = option(None, "", low=0, high=100)
+    presence_penalty: float | None = option(None, "", low=0, high=100)
     tokens_per_step: float | None = option(None, "", low=1, high=1024)
 
 

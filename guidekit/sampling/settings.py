@@ -30,6 +30,9 @@ class Settings(Options):
     temperature: float | None = option(
         None, "lower is safer and duller; masked, 0 is greedy", low=0, high=100
     )
+    presence_penalty: float | None = option(
+        None, "masked: taken off the logit of each token that the text has", low=0, high=100
+    )
     eta: float | None = option(
         None, "continuous: fresh noise in a step, from 0 to 1", low=0, high=1
     )

@@ -60,6 +60,7 @@ from guidekit.support.terminal import printable
         ("sample -o notes.txt/out.jsonl", "not a folder"),
         ("sample --context Hi.", "context is for the masked process, and builtin is a continuous"),
         ("sample --order left", "order is for the masked process"),
+        ("sample --presence-penalty 1", "penalty is for the masked process"),
         ("sample --block 4", "block is for the masked process"),
         ("sample --guidance remask", "remask is for the masked process"),
         ("sample --guidance negative:context=Hi.", "context is for the masked process"),

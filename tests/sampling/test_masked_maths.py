@@ -9,7 +9,7 @@ import torch
 
 import guidekit
 from exact import GIVEN_LABEL, SENTENCES, shares
-from exact_masked import ExactMaskedModel, distribution, guided
+from exact_masked import VOCABULARY, ExactMaskedModel, distribution, guided
 from guidekit import MASK
 from guidekit.diffusion.masked.drawing import categorical, group_size
 from guidekit.diffusion.masked.pace import opening_counts
@@ -94,6 +94,33 @@ def test_temperature_is_a_power_of_each_draws_probabilities(exact_masked):
     assert (first[:, 0] == 0).float().mean() == pytest.approx(0.6**4 / (0.6**4 + 0.4**4), abs=CLOSE)
     greedy = guidekit.sample("glad", model=exact_masked, order="left", temperature=0)
     assert {sample.text for sample in greedy} == {SENTENCES[0]}
+
+
+@pytest.mark.parametrize(
+    ("template", "present"),
+    [("she she ___1", ["she"]), ("won ___1 he", ["won", "he"]), ("sat ___1 ___1", ["sat"])],
+)
+def test_the_presence_penalty_lowers_each_visible_token_once_before_the_temperature(
+    template, present
+):
+    model = ExactMaskedModel()
+    model.network.forward = lambda *inputs: torch.zeros(len(inputs[3]), len(VOCABULARY))
+    options = {"template": template, "presence_penalty": 0.5, "temperature": 0.5, "order": "left"}
+    before, after = states(model, target="glad", **options, **MANY)[:2]
+    drawn = after[before != after]
+
+    weights = np.array([np.exp(-1) if word in present else 1 for word in VOCABULARY])
+    found = np.bincount(drawn, minlength=len(VOCABULARY)) / len(drawn)
+    assert found == pytest.approx(weights / weights.sum(), abs=CLOSE)
+
+
+def test_a_greedy_text_with_a_presence_penalty_takes_the_next_best_tokens():
+    model = ExactMaskedModel()
+    falling = -torch.arange(len(VOCABULARY), dtype=torch.float)
+    model.network.forward = lambda *inputs: falling.repeat(len(inputs[3]), 1)
+    options = {"model": model, "order": "left", "temperature": 0}
+    assert next(guidekit.sample("glad", **options)).text == "he he he"
+    assert next(guidekit.sample("glad", presence_penalty=1.5, **options)).text == "he she he"
 
 
 def test_given_words_condition_the_rest(exact_masked):

@@ -125,7 +125,7 @@ def waits(monkeypatch, **options):
 
 ON_SCHEDULE = [
     {"order": "random", "steps": 9},
-    {"order": "spread", "tokens_per_step": 2},
+    {"order": "spread", "tokens_per_step": 2, "presence_penalty": 1},
     {"order": "left", "template": "The ___3 near ___2.", "length": None},
     {"order": "confidence", "block": 2},
     {"order": "margin", "guidance": "adaptive"},

@@ -100,14 +100,17 @@ def test_an_adapters_folder_can_set_its_defaults_and_flags_win(cli, adapter):
     config = Path(shutil.copytree(adapter.folder, "m"), "config.json")
     header = json.loads(config.read_text())
     tuned = {"order": "left", "tokens_per_step": 3, "methods": {"cfg": {"scale": 5}}}
+    tuned["presence_penalty"] = 2
     config.write_text(json.dumps(header | {"defaults": {"sentence": tuned}}))
 
     def used(**flags):
         (sample,) = guidekit.sample("space", model="m", n=1, length=7, **flags)
         arguments = sample.settings["arguments"]
+        assert arguments["presence_penalty"] == flags.get("presence_penalty", 2)
         return arguments["order"]["name"], arguments["guidance"][0]["scale"], sample.passes
 
     assert used() == ("left", 5, {"denoiser": 2 * 3})
+    assert used(presence_penalty=0) == used()
     assert used(order="random", guidance="CFG:scale=2", steps=7) == ("random", 2, {"denoiser": 14})
     config.write_text(json.dumps(header | {"defaults": {"sentence": {"temperature": -1}}}))
     cli.refuses("config.json, defaults: temperature must be", "sample", "--model", "m")

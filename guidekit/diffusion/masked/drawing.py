@@ -6,12 +6,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from guidekit.diffusion.masked import MASK
+
 
 @dataclass(frozen=True)
 class Draw:
     """A (rows, places) token for each place, and the guided x0 that it was drawn from.
 
-    `log_probabilities` come before the temperature and before any token is banned, as in LLaDA.
+    `log_probabilities` come before any ban, penalty or temperature, as in LLaDA.
     """
 
     tokens: Tensor
@@ -21,6 +23,13 @@ class Draw:
     def confidence(self) -> Tensor:
         """The (rows, places) probability of each drawn token."""
         return self.log_probabilities.gather(-1, self.tokens[..., None])[..., 0].exp()
+
+
+def present_tokens(state: Tensor, vocabulary: int) -> Tensor:
+    """A (rows, vocabulary) mask of the tokens that are visible in each row."""
+    columns = state.where(state != MASK, vocabulary)  # masks go to a spare last column
+    present = state.new_zeros(len(state), vocabulary + 1, dtype=torch.bool)
+    return present.scatter_(1, columns, True)[:, :vocabulary]
 
 
 def group_size(vocabulary: int) -> int:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from guidekit.diffusion.level import Level
 from guidekit.diffusion.masked import MASK
-from guidekit.diffusion.masked.drawing import Draw, categorical, group_size
+from guidekit.diffusion.masked.drawing import Draw, categorical, group_size, present_tokens
 from guidekit.diffusion.masked.objective import unmasking_loss
 from guidekit.diffusion.masked.pace import opening_counts
 from guidekit.diffusion.prediction import Prediction
@@ -43,7 +43,7 @@ class Masked(Process):
     """`banned` is a (vocabulary,) mask of the tokens that are never drawn."""
 
     name = "masked"
-    arguments = ("order", "block", "tokens_per_step", "context", "contexts")
+    arguments = ("order", "block", "tokens_per_step", "presence_penalty", "context", "contexts")
 
     def __init__(self, banned: Tensor) -> None:
         self.banned = banned
@@ -142,6 +142,8 @@ class Masked(Process):
 
     def _drawn_tokens(self, step: "Step", prediction: Prediction) -> Tensor:
         logits = self._without_banned(step, prediction)
+        if penalty := step.run.settings.presence_penalty:
+            logits -= penalty * present_tokens(step.x_t, logits.shape[-1])[:, None]
         if not step.run.temperature:
             return logits.argmax(-1)
         gumbel = step.gumbel("token", 2, group_size(logits.shape[-1]))
