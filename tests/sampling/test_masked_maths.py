@@ -39,7 +39,7 @@ def states(model, **options):
 
 
 @pytest.mark.parametrize(("scale", "truth"), [(0, GIVEN_LABEL.mean(0)), (1, GIVEN_LABEL[0])])
-@pytest.mark.parametrize("order", ["random", "spread", "left", "margin", "entropy"])
+@pytest.mark.parametrize("order", ["random", "spread", "streams", "left", "margin", "entropy"])
 def test_an_order_that_ignores_the_draws_samples_the_true_distribution(
     exact_masked, order, scale, truth
 ):

@@ -126,6 +126,7 @@ def waits(monkeypatch, **options):
 ON_SCHEDULE = [
     {"order": "random", "steps": 9},
     {"order": "spread", "tokens_per_step": 2, "presence_penalty": 1},
+    {"order": "streams", "tokens_per_step": 2},
     {"order": "left", "template": "The ___3 near ___2.", "length": None},
     {"order": "confidence", "block": 2},
     {"order": "margin", "guidance": "adaptive"},
@@ -217,3 +218,26 @@ def test_the_spread_order_opens_evenly_spaced_masks_each_with_equal_chance(netwo
     assert (first.diff() == reach // 3).all()
     assert opened[0].float().mean(0)[:reach] == pytest.approx([3 / reach] * reach, abs=0.07)
     assert all((step.sum(1) == 3).all() for step in opened)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"length": 3}, [[0], [1], [2]]),
+        ({"length": 6, "steps": 3}, [[0, 3], [1, 4], [2, 5]]),
+        ({"length": 7, "steps": 4}, [[0, 3], [1, 4], [2, 5], [6]]),
+        ({"length": 9, "steps": 3}, [[0, 3, 6], [1, 4, 7], [2, 5, 8]]),
+        # The second step has a token to spare. The five masks left are cut into 2, 3 and 4, 7, 8.
+        ({"length": 10, "steps": 4}, [[0, 5], [1, 6, 9], [2, 4], [3, 7, 8]]),
+        ({"length": 8, "steps": 4, "block": 4}, [[0, 2], [1, 3], [4, 6], [5, 7]]),
+    ],
+)
+def test_the_streams_order_writes_its_parts_from_the_left(networks, options, expected):
+    opened = []
+
+    def observe(step, state):
+        places = ((step.x_t == MASK) & (state != MASK))[0]
+        opened.append(places.nonzero().flatten().tolist())
+
+    texts(model=networks.bert, order="streams", observers=[observe], **options | {"n": 1})
+    assert opened == expected
