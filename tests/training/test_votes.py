@@ -41,14 +41,14 @@ def votes():
 
 
 @pytest.mark.parametrize("masks", [1, 4, LENGTH])
-def test_the_votes_give_half_of_bayes_factor(votes, masks):
-    """The whole factor is what best predicts a masked token of new texts."""
+def test_the_votes_give_bayes_factor(votes, masks):
+    """That factor is what best predicts a masked token of new texts."""
     tokens, labels = map(torch.tensor, texts(20_000, seed=2))
     state = tokens.masked_fill(torch.arange(LENGTH) < masks, MASK)
     added = votes(state, labels)[:, :WORDS]
-    times = [0, 1, 1.5, 2, 2.5, 3]
+    times = [0, 0.5, 0.75, 1, 1.25, 1.5]
     losses = [torch.nn.functional.cross_entropy(t * added, tokens[:, 0]) for t in times]
-    assert times[np.argmin(losses)] == 2
+    assert times[np.argmin(losses)] == 1
 
 
 def test_a_text_that_has_too_much_of_a_label_is_pushed_back(votes):

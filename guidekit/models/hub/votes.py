@@ -16,7 +16,6 @@ from guidekit.diffusion.masked import MASK
 _MOST_AXES = 8
 _SMOOTHING = 0.01  # added to a label's weight, so that 0 has a logarithm
 _LENGTH_POWER = 0.6  # between a mean of the votes and their sum, to fit sentences and stories alike
-_SHARE = 0.5  # of Bayes' factor. The network reads the label too, and learns the rest
 _MOST_GAIN = 2.0  # nats. With no bound, guidance makes a label's most telling word always win
 
 
@@ -63,7 +62,7 @@ class LabelVotes(nn.Module):
         variance = 1 + weight**2 * other_masks * self.variance
 
         # −(missing − weight·vote)² / (2·variance), less the part that all tokens share.
-        strength = _SHARE * condition.sum(-1, keepdim=True) / variance
+        strength = condition.sum(-1, keepdim=True) / variance
         toward = (strength * weight * missing) @ self.votes.T
         too_far = (strength * weight**2 / 2) @ self.votes.square().T
         return (toward - too_far).clamp(max=_MOST_GAIN)
