@@ -25,6 +25,7 @@ class Streams(Order):
         starts = torch.arange(parts, device=device) * masks // parts
         starts_a_part = (ranks[:, :, None] == starts[:, None, :]).any(-1)
 
+        # Every start outranks every other mask. Among equals, the one further right goes first.
         return starts_a_part * step.length + torch.arange(step.length, device=device)
 
 
