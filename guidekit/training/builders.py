@@ -1,7 +1,7 @@
 """The kinds of model that `train` makes: the options of each, and how it is built."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
@@ -133,10 +133,14 @@ class MaskedBuilder(_OwnBuilder):
 
 @dataclass
 class AdapterBuilder(Builder):
-    """An adapter on the frozen `base`: a new one, or one that goes on from `stored`."""
+    """An adapter on the frozen `base`: a new one, or one that goes on from `stored`.
+
+    `defaults` are the tuned sampling settings that its folder is to keep.
+    """
 
     base: AdapterModel
     stored: StoredAdapter | None = None
+    defaults: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     kind = AdapterModel.kind
     process = "masked"
@@ -163,6 +167,7 @@ class AdapterBuilder(Builder):
     def build(self, recipe: presets.Recipe, corpus: Corpus, max_length: int, fresh: bool) -> Model:
         corpus.check_fits(self.base.max_length)
         self.base.attach(recipe.model, corpus.labels, _statistics(corpus))
+        self.base.tuned_defaults = self.defaults
         if self.stored:
             starting.start_from_adapter(self.base, self.stored)
         votes = self.base.network.label_votes
@@ -174,7 +179,7 @@ class AdapterBuilder(Builder):
         return list(self.base.fitted_weights())
 
     def record(self) -> dict[str, Any]:
-        return {"kind": self.kind, "base": self.base.base_record}
+        return {"kind": self.kind, "base": self.base.base_record, "defaults": self.defaults}
 
 
 def _statistics(corpus: Corpus) -> dict[str, UnitStatistics]:

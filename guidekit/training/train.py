@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,13 +12,16 @@ from guidekit.data.corpus import Corpus
 from guidekit.data.options import Reading
 from guidekit.data.reading import Sources
 from guidekit.models.continuous import ContinuousModel
+from guidekit.models.defaults import read_defaults
 from guidekit.models.hub.adapter import AdapterModel, StoredAdapter, load_base
 from guidekit.models.hub.families import open_network
 from guidekit.models.loading import load_model, open_model_repository
 from guidekit.models.model import Model
+from guidekit.models.weights import CONFIG
 from guidekit.plugin.registry import PluginFiles, Registry, Spec
 from guidekit.support.errors import GuidekitError, brief, listing
 from guidekit.support.files import PathLike
+from guidekit.support.formats import parsing, read_header
 from guidekit.training import filling, presets
 from guidekit.training.builders import AdapterBuilder, Builder, ContinuousBuilder, MaskedBuilder
 from guidekit.training.config import RunLimits, TrainConfig
@@ -82,7 +86,7 @@ def train(
 
         loading = (_base_dtype(workspace, sections, where), trust_remote_code, Registry(plugins))
         if saved:
-            builder = _resumed_builder(saved, str(output), *loading)
+            builder = _resumed_builder(saved, Path(output), *loading)
         elif asked["init"] is not None:
             builder = _builder_from(asked["init"], asked["family"], *loading)
         else:
@@ -169,18 +173,29 @@ def _builder_from(
         return AdapterBuilder(AdapterModel.load(origin, _CPU, dtype))
     if repository.config.get("kind") == AdapterModel.kind:
         stored = StoredAdapter.read(repository)
-        return AdapterBuilder(load_base(stored.base, init, _CPU, dtype, trust, registry), stored)
+        base = load_base(stored.base, init, _CPU, dtype, trust, registry)
+        return AdapterBuilder(base, stored, stored.defaults)
     start = load_model(init, device="cpu", family=family)
     return _FROM_SCRATCH[start.process.name](start)
 
 
 def _resumed_builder(
-    saved: Mapping[str, Any], name: str, dtype: torch.dtype, trust: bool, registry: Registry
+    saved: Mapping[str, Any], folder: Path, dtype: torch.dtype, trust: bool, registry: Registry
 ) -> Builder:
     kind = saved.get("kind", ContinuousModel.kind)  # format 1 began with this kind alone
     if kind == AdapterModel.kind:
-        return AdapterBuilder(load_base(saved["base"], name, _CPU, dtype, trust, registry))
+        base = load_base(saved["base"], str(folder), _CPU, dtype, trust, registry)
+        return AdapterBuilder(base, defaults=_resumed_defaults(saved, folder / CONFIG))
     return _OWN_KINDS[kind]()
+
+
+def _resumed_defaults(saved: Mapping[str, Any], config: Path) -> dict[str, dict[str, Any]]:
+    """Those in config.json, which the user may have tuned since the checkpoint was written."""
+    if not config.exists():  # the run was killed between its first checkpoint and its export
+        return dict(saved.get("defaults", {}))
+    header = read_header(config, AdapterModel.kind)
+    with parsing(config):
+        return read_defaults(header.get("defaults", {}), str(config))
 
 
 def _check_fit(builder: Builder, asked: Mapping[str, Any], where: str, flag: str) -> None:

@@ -116,6 +116,31 @@ def test_an_adapters_folder_can_set_its_defaults_and_flags_win(cli, adapter):
     cli.refuses("config.json, defaults: temperature must be", "sample", "--model", "m")
 
 
+def tune_temperature(folder, temperature):
+    config = Path(folder, "config.json")
+    tuned = {"defaults": {"sentence": {"temperature": temperature}}}
+    config.write_text(json.dumps(json.loads(config.read_text()) | tuned))
+
+
+def temperature_of(folder):
+    (sample,) = guidekit.sample("space", model=folder, n=1)
+    return sample.settings["arguments"]["temperature"]
+
+
+def test_more_training_keeps_an_adapters_tuned_defaults(adapter, data):
+    tune_temperature(shutil.copytree(adapter.folder, "first"), 0.3)
+    guidekit.train(data, "next", init="first", steps=1)
+    assert temperature_of("next") == 0.3
+
+    Path("next/config.json").unlink()  # as after a kill between the checkpoint and the export
+    guidekit.train(data, "next", resume=True, steps=2)
+    assert temperature_of("next") == 0.3
+
+    tune_temperature("next", 0.4)
+    guidekit.train(data, "next", resume=True, steps=3)
+    assert temperature_of("next") == 0.4
+
+
 def test_an_adapter_goes_on_from_its_folder_with_more_labels(adapter):
     nouns = {"animal": ["old"] * 2, **NOUNS}
     guidekit.train(write_csv(Path("new.csv"), nouns=nouns), "m", init=adapter.folder, steps=2)

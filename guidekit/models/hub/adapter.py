@@ -91,7 +91,7 @@ class AdapterModel(HubModel):
     label_slots = 1
     shape: AdapterShape
     base_record: dict[str, Any]
-    _tuned: Mapping[str, dict[str, Any]] = {}
+    tuned_defaults: Mapping[str, dict[str, Any]] = {}
 
     def restore(self, stored: StoredAdapter) -> None:
         """Fold a trained adapter into the base, for sampling."""
@@ -99,7 +99,7 @@ class AdapterModel(HubModel):
         check_shapes(self.own_weights(), stored.weights, stored.folder)
         self.network.load_state_dict(stored.weights, strict=False)
         merge_lora(self.network.base)
-        self.name, self._tuned = stored.name, stored.defaults
+        self.name, self.tuned_defaults = stored.name, stored.defaults
         self.digest = digest_of(stored.weights, stored.base["revision"])
 
     def attach(
@@ -162,7 +162,7 @@ class AdapterModel(HubModel):
         return logits + votes.masked_fill(is_last[:, None], 0)
 
     def defaults(self, unit: str | None) -> dict[str, Any]:
-        return TRAINED_DEFAULTS | self._tuned.get(str(unit), {})
+        return TRAINED_DEFAULTS | self.tuned_defaults.get(str(unit), {})
 
     def save(self, folder: Path, card: str) -> None:
         header = {
@@ -172,6 +172,8 @@ class AdapterModel(HubModel):
             "max_length": self.max_length,
             "statistics": stored_statistics(self.statistics),
         }
+        if self.tuned_defaults:
+            header["defaults"] = self.tuned_defaults
         save_folder(folder, self.kind, header, self.own_weights(), card)
 
 
