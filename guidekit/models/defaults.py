@@ -6,6 +6,8 @@ from typing import Any
 from guidekit.models.statistics import UNITS
 from guidekit.plugin.options import Options, option
 
+_METHOD_TABLES = ("methods", "methods_with_context")
+
 
 class _Stored(Options):
     order: str | None = None
@@ -15,14 +17,30 @@ class _Stored(Options):
 
 
 def read_defaults(stored: Mapping[str, Any], where: str) -> dict[str, dict[str, Any]]:
-    """By unit: settings of `sample`, and under `methods` each method's options by its name."""
+    """By unit: settings of `sample`, and two tables of each method's options by its name."""
     defaults = {}
     for unit, table in stored.items():
         if unit not in UNITS:
             raise ValueError(f"its defaults are for {unit}, which is no unit")
         settings = dict(table)
-        methods = {name: dict(options) for name, options in settings.pop("methods", {}).items()}
+        methods = {key: _by_method(settings.pop(key)) for key in _METHOD_TABLES if key in settings}
         checked = _Stored.create(settings, f"{where}, defaults").values()
         given = {name: value for name, value in checked.items() if value is not None}
-        defaults[unit] = given | {"methods": methods}
+        defaults[unit] = given | methods
     return defaults
+
+
+def method_options(defaults: Mapping[str, Any], has_context: bool) -> dict[str, dict[str, Any]]:
+    """Each method's options, from the defaults of one unit.
+
+    Guidance amplifies a context along with the label, so a scale tuned without one can be too high.
+    """
+    options = _by_method(defaults.get("methods", {}))
+    if has_context:
+        for name, changed in defaults.get("methods_with_context", {}).items():
+            options[name] = options.get(name, {}) | changed
+    return options
+
+
+def _by_method(table: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    return {name: dict(options) for name, options in table.items()}

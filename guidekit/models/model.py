@@ -92,7 +92,7 @@ class Model(ABC):
 
     @abstractmethod
     def defaults(self, unit: str | None) -> dict[str, Any]:
-        """The arguments of `sample` that suit this model, and any `methods`' options by name."""
+        """The arguments of `sample` that suit this model, and any tables for `method_options`."""
 
     @property
     @abstractmethod

@@ -10,6 +10,7 @@ from guidekit.data.options import Reading
 from guidekit.diffusion.continuous.process import Continuous
 from guidekit.diffusion.continuous.update import UpdateRule
 from guidekit.diffusion.masked.process import Masked
+from guidekit.models.defaults import method_options
 from guidekit.models.judges.loading import JudgeSource, Labels
 from guidekit.models.loading import load_model
 from guidekit.models.model import Model
@@ -120,7 +121,9 @@ def sample(
         loaded, {**checked.values(), "order": order, "contexts": contexts, "update": update}
     )
     defaults = loaded.defaults(checked_unit(loaded, checked.unit))
-    specs = [_with_options(spec, defaults.get("methods", {})) for spec in specs]
+    has_context = checked.context is not None or contexts is not None
+    tuned = method_options(defaults, has_context)
+    specs = [_with_options(spec, tuned) for spec in specs]
     methods = _methods(registry, specs, scale, loaded.process.name)
     if ordering is None and "order" in defaults:
         ordering = registry.create(defaults["order"], Order)
@@ -134,7 +137,7 @@ def sample(
         all_plugins,
         order=ordering,
         update=update,
-        has_context=bool(requests.contexts),
+        has_context=has_context,
         judge=scorer,
         labels_are_the_judges=requests.labels.judge is not None,
         registry=registry,

@@ -116,6 +116,22 @@ def test_an_adapters_folder_can_set_its_defaults_and_flags_win(cli, adapter):
     cli.refuses("config.json, defaults: temperature must be", "sample", "--model", "m")
 
 
+def test_an_adapters_methods_can_have_other_defaults_after_a_context(adapter):
+    config = Path(shutil.copytree(adapter.folder, "m"), "config.json")
+    tuned = {"methods": {"cfg": {"scale": 5}}, "methods_with_context": {"cfg": {"scale": 2}}}
+    config.write_text(
+        json.dumps(json.loads(config.read_text()) | {"defaults": {"sentence": tuned}})
+    )
+
+    def scale(**flags):
+        (sample,) = guidekit.sample("space", model="m", n=1, **flags)
+        return sample.settings["arguments"]["guidance"][0]["scale"]
+
+    assert scale() == 5
+    assert scale(context="the moon") == scale(contexts=["the moon"]) == 2
+    assert scale(context="the moon", scale=4) == 4
+
+
 def tune_temperature(folder, temperature):
     config = Path(folder, "config.json")
     tuned = {"defaults": {"sentence": {"temperature": temperature}}}
