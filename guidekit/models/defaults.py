@@ -17,7 +17,7 @@ class _Stored(Options):
 
 
 def read_defaults(stored: Mapping[str, Any], where: str) -> dict[str, dict[str, Any]]:
-    """By unit: settings of `sample`, and two tables of each method's options by its name."""
+    """By unit: settings of `sample`, and the method tables that `method_options` reads."""
     defaults = {}
     for unit, table in stored.items():
         if unit not in UNITS:
@@ -31,11 +31,11 @@ def read_defaults(stored: Mapping[str, Any], where: str) -> dict[str, dict[str, 
 
 
 def method_options(defaults: Mapping[str, Any], has_context: bool) -> dict[str, dict[str, Any]]:
-    """Each method's options, from the defaults of one unit.
+    """Each method's options by its name: `methods`, and after a context `methods_with_context` too.
 
     Guidance amplifies a context along with the label, so a scale tuned without one can be too high.
     """
-    options = _by_method(defaults.get("methods", {}))
+    options = dict(defaults.get("methods", {}))
     if has_context:
         for name, changed in defaults.get("methods_with_context", {}).items():
             options[name] = options.get(name, {}) | changed

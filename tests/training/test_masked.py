@@ -96,12 +96,16 @@ def test_an_adapters_folder_holds_only_what_was_trained_and_names_its_base(adapt
     assert base == {"name": str(adapter.base), "revision": revision, "family": "bert"}
 
 
-def test_an_adapters_folder_can_set_its_defaults_and_flags_win(cli, adapter):
-    config = Path(shutil.copytree(adapter.folder, "m"), "config.json")
+def set_defaults(folder, **for_sentences):
+    config = Path(folder, "config.json")
     header = json.loads(config.read_text())
+    config.write_text(json.dumps(header | {"defaults": {"sentence": for_sentences}}))
+
+
+def test_an_adapters_folder_can_set_its_defaults_and_flags_win(cli, adapter):
+    shutil.copytree(adapter.folder, "m")
     tuned = {"order": "left", "tokens_per_step": 3, "methods": {"cfg": {"scale": 5}}}
-    tuned["presence_penalty"] = 2
-    config.write_text(json.dumps(header | {"defaults": {"sentence": tuned}}))
+    set_defaults("m", **tuned, presence_penalty=2)
 
     def used(**flags):
         (sample,) = guidekit.sample("space", model="m", n=1, length=7, **flags)
@@ -112,16 +116,13 @@ def test_an_adapters_folder_can_set_its_defaults_and_flags_win(cli, adapter):
     assert used() == ("left", 5, {"denoiser": 2 * 3})
     assert used(presence_penalty=0) == used()
     assert used(order="random", guidance="CFG:scale=2", steps=7) == ("random", 2, {"denoiser": 14})
-    config.write_text(json.dumps(header | {"defaults": {"sentence": {"temperature": -1}}}))
+    set_defaults("m", temperature=-1)
     cli.refuses("config.json, defaults: temperature must be", "sample", "--model", "m")
 
 
 def test_an_adapters_methods_can_have_other_defaults_after_a_context(adapter):
-    config = Path(shutil.copytree(adapter.folder, "m"), "config.json")
-    tuned = {"methods": {"cfg": {"scale": 5}}, "methods_with_context": {"cfg": {"scale": 2}}}
-    config.write_text(
-        json.dumps(json.loads(config.read_text()) | {"defaults": {"sentence": tuned}})
-    )
+    shutil.copytree(adapter.folder, "m")
+    set_defaults("m", methods={"cfg": {"scale": 5}}, methods_with_context={"cfg": {"scale": 2}})
 
     def scale(**flags):
         (sample,) = guidekit.sample("space", model="m", n=1, **flags)
@@ -132,19 +133,14 @@ def test_an_adapters_methods_can_have_other_defaults_after_a_context(adapter):
     assert scale(context="the moon", scale=4) == 4
 
 
-def tune_temperature(folder, temperature):
-    config = Path(folder, "config.json")
-    tuned = {"defaults": {"sentence": {"temperature": temperature}}}
-    config.write_text(json.dumps(json.loads(config.read_text()) | tuned))
-
-
 def temperature_of(folder):
     (sample,) = guidekit.sample("space", model=folder, n=1)
     return sample.settings["arguments"]["temperature"]
 
 
 def test_more_training_keeps_an_adapters_tuned_defaults(adapter, data):
-    tune_temperature(shutil.copytree(adapter.folder, "first"), 0.3)
+    shutil.copytree(adapter.folder, "first")
+    set_defaults("first", temperature=0.3)
     guidekit.train(data, "next", init="first", steps=1)
     assert temperature_of("next") == 0.3
 
@@ -152,7 +148,7 @@ def test_more_training_keeps_an_adapters_tuned_defaults(adapter, data):
     guidekit.train(data, "next", resume=True, steps=2)
     assert temperature_of("next") == 0.3
 
-    tune_temperature("next", 0.4)
+    set_defaults("next", temperature=0.4)
     guidekit.train(data, "next", resume=True, steps=3)
     assert temperature_of("next") == 0.4
 
