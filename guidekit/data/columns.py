@@ -59,14 +59,17 @@ def read_texts(source: PathLike, reading: Reading) -> Iterator[tuple[str, str]]:
 def texts_and_targets(
     table: Table, reading: Reading
 ) -> Iterator[tuple[str, str, Target | None, Record]]:
-    """Each row's location, text, target and cells. Either every row has a target, or none has."""
+    """Each row's location, text, target and cells. Either every row has a target, or none has.
+
+    Texts and weights are as they were written, since the judge decides what the weights mean.
+    """
     keys = choosing.text_columns(table, reading)
     targets = Targets(table, reading, keys)
     first_without = None
     for where, record in table:
         if all(record.get(key) is None for key in keys):
             raise GuidekitError(f"{where}: the field {table.names(keys[:1])} is missing")
-        parts = [cells.clean_text(record.get(key), where) for key in keys]
+        parts = [cells.checked_text(record.get(key), where) for key in keys]
         target = targets.read(record, where)
         if target is None:
             first_without = first_without or where
@@ -83,15 +86,22 @@ class Targets:
         self._table, self._reading, self._texts = table, reading, texts
         self._counts = LabelCounts()
         self.any_read = False
+        self._unwanted = reading.label_column == ("none",) and "none" not in table.columns
         self._column = self._named_column()
-        if self._column is None:
+        if self._column is None and not self._unwanted:
             self._numbers = NumberColumns(table, table.peek(_ROWS_AHEAD), texts)
             self._column = self._named_column()  # later JSON objects may have brought the key
-        if self._column is None and self._numbers.certain and table.layout != "no header":
-            self._column = choosing.weight_columns(table, self._numbers.certain, reading)
+            if self._column is None and len(self._numbers.found) > 1:
+                if not self._numbers.certain or table.layout == "no header":
+                    error = choosing.no_labels(table, self._numbers, "target column")
+                    hint = "; for no targets, give --label-column none" if texts else ""
+                    raise GuidekitError(f"{error}{hint}")
+                self._column = choosing.weight_columns(table, self._numbers.certain, reading)
 
     def _named_column(self) -> ClassColumn | WeightColumns | None:
         table, reading = self._table, self._reading
+        if self._unwanted:
+            return None
         given = choosing.given_label_columns(table, reading)
         if len(given) > 1:
             return choosing.weight_columns(table, given, reading)
@@ -139,7 +149,7 @@ class Targets:
     def missing(self, where: str) -> GuidekitError:
         """The error for a row with no target."""
         if self._column is None:
-            return choosing.no_labels(self._table, self._numbers, "target column")
+            return self._table.lacks("target column", "--label-column")
         field = self._table.names(self._column.keys[:1])
         return GuidekitError(f"{where}: the field {field} is missing")
 

@@ -19,7 +19,7 @@ class LabelCounts:
         weights = {labels: 1.0} if isinstance(labels, str) else labels
         top = max(weights.values())
         for name, weight in weights.items():
-            if weight == top:
+            if weight == top > 0:
                 self._count(name)
 
     def _count(self, name: str) -> None:

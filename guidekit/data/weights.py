@@ -16,6 +16,7 @@ _MOST_PLACEHOLDERS = 2
 _ROUNDING = 0.025
 # In fewer rows, some columns of 0 and 1 may sum to 1 by chance.
 _ROWS_TO_TRUST_BITS = 20
+_TOTAL = re.compile(r"\s*(grand )?(totals?|sum):?\s*", re.IGNORECASE)
 _MAYBE_THOUSANDS = re.compile(r"\s*[1-9]\d{0,2},\d{3}\s*")
 
 
@@ -30,17 +31,27 @@ class WeightColumns:
         return list(self.labels)
 
     def weights(self, record: Record, where: str) -> dict[str, float]:
-        """A row's weights by label. They are empty, or all 0, if it has no label."""
+        """A row's weights by label, without those whose cells are empty."""
         row = {label: record.get(key) for key, label in self.labels.items()}
         if all(map(cells.is_missing, row.values())):
             return {}
         _check_commas(row, where)
-        return {label: _weight(label, cell, where) for label, cell in row.items()}
+        _check_not_total(record, where)
+        filled = {label: cell for label, cell in row.items() if not _is_empty(cell)}
+        return {label: _weight(label, cell, where) for label, cell in filled.items()}
+
+
+def _is_empty(cell: object) -> bool:
+    return cells.is_null(cell) or not str(cell).strip()
+
+
+def _check_not_total(record: Record, where: str) -> None:
+    has_title = any(_TOTAL.fullmatch(str(cell)) for cell in record.values())
+    if has_title and any((cells.as_number(cell) or 0) > 1 for cell in record.values()):
+        raise GuidekitError(f"{where} holds the totals of the other rows; remove it")
 
 
 def _weight(label: str, cell: object, where: str) -> float:
-    if cells.is_null(cell) or not str(cell).strip():
-        return 0.0
     number = cells.as_number(cell)
     if number is None or number < 0:
         raise GuidekitError(

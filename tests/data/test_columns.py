@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 from guidekit import GuidekitError
-from guidekit.data.columns import read_contexts, read_targets
+from guidekit.data.columns import read_contexts, read_targets, texts_and_targets
 from guidekit.data.options import Reading
+from guidekit.data.sources import Source
 
 WEIGHTS = {"joy": 0.25, "fear": 0.75}
 
@@ -36,6 +37,49 @@ def test_targets_may_have_a_column_for_each_label():
     content = "joy;fear\n0,25;0,75\n"
     assert read(read_targets, "a.csv", content, label_column=["joy", "fear"]) == [WEIGHTS]
     assert read(read_targets, "a.csv", content) == [WEIGHTS]
+
+
+def read_for_eval(name, reading):
+    with Source(name, reading).open() as table:
+        for where, text, target, _ in texts_and_targets(table, reading):
+            yield where, (text, target)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", '{"target": {"toxic": 0}}\n{"target": {"toxic": 3, "rude": 0}}'),
+        ("a.txt", "toxic=0\ntoxic=3,rude=0\n"),
+        ("a.csv", "toxic,rude\n0,\n3,0\n"),
+    ],
+)
+def test_a_targets_weights_stay_as_they_were_written(name, content):
+    flags = {"label_column": ["toxic", "rude"]} if name == "a.csv" else {}
+    assert read(read_targets, name, content, **flags) == [{"toxic": 0}, {"toxic": 3, "rude": 0}]
+
+
+def test_a_text_for_eval_keeps_its_line_breaks_and_spaces():
+    content = 'text,target\n" Dear  Al,\n\nHi. ",joy\n'
+    assert read(read_for_eval, "a.csv", content) == [(" Dear  Al,\n\nHi. ", "joy")]
+
+
+def test_counts_beside_texts_are_targets_or_not_as_a_flag_says():
+    content = "text,joy,sadness\nA.,3,1\nB.,0,2\n"
+    with pytest.raises(GuidekitError, match=r"'joy', 'sadness'.*--label-column none"):
+        read(read_for_eval, "a.csv", content)
+    targets = [("A.", {"joy": 3, "sadness": 1}), ("B.", {"joy": 0, "sadness": 2})]
+    assert read(read_for_eval, "a.csv", content, label_column=["joy", "sadness"]) == targets
+    assert read(read_for_eval, "a.csv", content, label_column="none") == [
+        ("A.", None),
+        ("B.", None),
+    ]
+
+
+@pytest.mark.parametrize("rows", [2, 300])
+def test_a_row_of_totals_is_no_text(rows):
+    content = "text,joy,sadness\n" + "A.,1,0\n" * rows + f"Total,{rows},0\n"
+    with pytest.raises(GuidekitError, match=f"row {rows + 2} holds the totals"):
+        read(read_for_eval, "a.csv", content, label_column=["joy", "sadness"])
 
 
 def test_a_context_stays_as_it_was_typed():

@@ -183,7 +183,7 @@ def test_a_workbook_gives_its_one_table_or_the_sheet_that_is_named():
     ):
         sheet.append(row)
     workbook.save("a.xlsx")
-    expected = [("1984", {"joy": 1, "fear": 0}), ("Oh.", {"joy": 0.25, "fear": 0.75})]
+    expected = [("1984", {"joy": 1}), ("Oh.", {"joy": 0.25, "fear": 0.75})]
     assert rows_of("a.xlsx") == expected
 
     workbook.copy_worksheet(sheet)
