@@ -12,6 +12,7 @@ from guidekit.cli import flags
 from guidekit.support import files
 from guidekit.support.distributed import is_main, sharing
 from guidekit.support.errors import GuidekitError
+from guidekit.support.labels import target_title
 from guidekit.support.terminal import printable, progress
 
 if TYPE_CHECKING:
@@ -78,5 +79,5 @@ def _line(sample: "Sample", as_json: bool, labelled: bool) -> str:
 def _labelled(sample: "Sample") -> str:
     if sample.target is None:
         return sample.text
-    top = max(sample.target, key=sample.target.__getitem__)
+    top = target_title(sample.target)
     return f"{top:<{max(map(len, sample.target))}}  {sample.text}"

@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 
 from torch import Tensor
 
+from guidekit.support.errors import GuidekitError
+
 
 class Prediction(ABC):
     """`x0` is (rows, places, size), in the space where guidance is linear.
@@ -13,6 +15,7 @@ class Prediction(ABC):
     """
 
     x0: Tensor
+    banned: Tensor | None = None  # shaped like x0, and True for a token that is never drawn
 
     @property
     def has_logits(self) -> bool:
@@ -35,6 +38,10 @@ class Prediction(ABC):
     @abstractmethod
     def with_logits(self, logits: Tensor) -> "Prediction":
         """This prediction with other logits, and the x0 that follows from them."""
+
+    def without(self, tokens: Tensor) -> "Prediction":
+        """This prediction with more tokens banned, by a mask that broadcasts to x0."""
+        raise GuidekitError("only a prediction of tokens can ban some, and this is of embeddings")
 
     @abstractmethod
     def inner(self, a: Tensor, b: Tensor) -> Tensor:

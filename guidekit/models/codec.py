@@ -4,9 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby, takewhile
 
 from tokenizers import Tokenizer
 from tokenizers.pre_tokenizers import ByteLevel
+
+from guidekit.diffusion.masked import MASK
+
+MASK_SIGN = "░"
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,24 @@ class Codec(ABC):
 
     def decode(self, rows: list[list[int]]) -> list[str]:
         return [text.strip() for text in self.tokenizer.decode_batch(rows)]
+
+    def decode_states(self, rows: list[list[int]]) -> list[str]:
+        """As `decode`, for rows that may hold masks."""
+        if not any(MASK in row for row in rows):
+            return self.decode(rows)
+        return [self._with_masks(row) if MASK in row else self.decode([row])[0] for row in rows]
+
+    def _with_masks(self, row: list[int]) -> str:
+        word = self.tokenizer.decode([self.any_word])
+        before_the_end = takewhile(lambda token: token not in self.end_tokens, row)
+        text = ""
+        for is_mask, span in groupby(before_the_end, key=lambda token: token == MASK):
+            tokens = list(span)
+            if is_mask:
+                text += f" {MASK_SIGN}" * len(tokens)
+            else:  # as it reads after a word, since some tokenizers drop a text's first space
+                text += self.tokenizer.decode([self.any_word, *tokens]).removeprefix(word)
+        return text.strip()
 
     @cached_property
     def any_word(self) -> int:

@@ -65,6 +65,7 @@ class Model(ABC):
     has_logits = True
     self_conditioned = False
     default_length = 16  # for a model with no statistics
+    ranks_after_temperature = False  # whether orders see the probabilities that were drawn from
     int8 = False  # whether it was loaded so
     family: str | None = None  # of a Hugging Face network with no adapter
 
@@ -129,6 +130,22 @@ class Model(ABC):
         """Tells these weights from any others."""
         return digest_of(self.network)
 
+    @property
+    def files_digest(self) -> str | None:
+        """Tells apart the files beside the weights that shape its texts, where `digest` cannot."""
+        return None
+
+    @property
+    def end_tokens(self) -> frozenset[int]:
+        """The tokens at which a text stops, padding among them."""
+        return self.codec.end_tokens
+
+    @cached_property
+    def end_mask(self) -> Tensor:
+        """The same as a (vocabulary,) mask."""
+        ends = torch.tensor(sorted(self.end_tokens), dtype=torch.long)
+        return torch.isin(torch.arange(self.x0_size), ends).to(self.device)
+
     @cached_property
     def frame(self) -> Callable[[str], Frame]:
         """The codec's `frame` with a memory, since each step asks for the same contexts."""
@@ -153,8 +170,8 @@ class Model(ABC):
         return self.codec.encode(text, after_space)
 
     def decode(self, tokens: Tensor) -> list[str]:
-        """The text of each row of (rows, length) tokens."""
-        return self.codec.decode(tokens.tolist())
+        """The text of each row of (rows, length) tokens, with a placeholder for each mask."""
+        return self.codec.decode_states(tokens.tolist())
 
     def nearest(self, x: Tensor) -> Tensor:
         """The (rows, length) tokens whose embeddings are nearest to x."""

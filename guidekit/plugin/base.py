@@ -21,13 +21,15 @@ class Plugin(Options):
     """`name` is what users type, and `hook_version` the version of the hooks it was written for.
 
     `processes` names those that it works with; with none, it works with all. `example` holds
-    options, as in `key=value`, for the conformance kit to check it with.
+    options, as in `key=value`, for the conformance kit to check it with. `revision` rises when
+    the same options come to give other texts, so that stored rows are not made again wrongly.
     """
 
     name: ClassVar[str]
     hook_version: ClassVar[int] = HOOK_VERSION
     processes: ClassVar[tuple[str, ...]] = ()
     example: ClassVar[str] = ""
+    revision = 1
     abstract: ClassVar[bool]  # set in a base class, whose name its subclasses must not inherit
 
     def __init_subclass__(cls) -> None:

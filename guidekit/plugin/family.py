@@ -22,6 +22,7 @@ class Family(Plugin):
     processes = ("masked",)
     fallback: ClassVar[bool] = False  # it yields to any other family that claims a network
     shift: ClassVar[int] = 0  # the logits for place i stand at place i − shift
+    ranks_after_temperature: ClassVar[bool] = False  # orders see what was drawn from
     pads: ClassVar[bool] = True  # the network honours an attention mask
     line_breaks: ClassVar[bool] = True  # a text that is no chat answer may hold them
     end_texts: ClassVar[tuple[str, ...]] = ()  # a chat answer is cut at these

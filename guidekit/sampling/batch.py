@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from guidekit.diffusion.prediction import Prediction
 from guidekit.sampling import noise
 from guidekit.sampling.checks import Checks
 from guidekit.sampling.dispatch import Call
@@ -70,6 +71,24 @@ class Batch:
         """Call one plugin's hook, with its own store."""
         self.caller, self.step.store = call, self.stores[call.place]
         return call(step=self.step, **arguments)
+
+    def move(self, step: Step, prediction: Prediction) -> tuple[Tensor, Any]:
+        """Draw the next state, again and again while a plugin rejects some of its new tokens."""
+        while True:
+            state, move = self.process.move(step, prediction)
+            caller, store = self.caller, self.step.store
+            answers = [self.call(call, state=state) for call in self.run.calls["reject"]]
+            self.caller, self.step.store = caller, store
+            rejected = [answer & move.opened for answer in answers if answer is not None]
+            if not any(answer.any() for answer in rejected):
+                return state, move
+            self.checks.finish()  # it stops once no token is left
+            at_places = torch.stack(rejected).any(0).gather(1, step.places)
+            drawn = state.gather(1, step.places).clamp(min=0)
+            bans = torch.zeros_like(prediction.x0, dtype=torch.bool)
+            prediction = prediction.without(
+                bans.scatter_(2, drawn[..., None], at_places[..., None])
+            )
 
     def keep(self, slots: Tensor) -> Tensor:
         """Go on with the (texts, new slots) chosen slots, and return their rows."""

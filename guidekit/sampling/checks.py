@@ -92,6 +92,11 @@ class Checks:
         self._verdicts.append(~tensor.isnan().any())
         self._errors.append(NonFiniteError(f"{self._location(name)}: it gave NaN"))
 
+    def some_token_is_left(self, logits: Tensor) -> None:
+        nothing_left = logits.amax(-1).isneginf() & self._step.changing
+        self._verdicts.append(~nothing_left.any())
+        self._errors.append(GuidekitError(f"at step {self._step.index}, every token is banned"))
+
     def finish(self) -> None:
         """Raise for the first value that was wrong."""
         verdicts = torch.stack(self._verdicts).tolist() if self._verdicts else []

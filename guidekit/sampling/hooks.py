@@ -48,6 +48,11 @@ def edit_prediction(
 
 
 @hookspec
+def reject(step: "Step", state: Tensor) -> Tensor | None:
+    """A (rows, length) mask of the newly drawn tokens that are banned there, and drawn again."""
+
+
+@hookspec
 def edit_state(
     step: "Step", state: Tensor, move: Move | Unmasking, prediction: Prediction
 ) -> Tensor | None:

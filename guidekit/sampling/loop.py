@@ -18,7 +18,7 @@ def denoise(batch: Batch) -> Tensor:
 
         prediction = _guided(batch) if batch.places.rows else batch.predictor.nothing()
 
-        state, move = process.move(step, prediction)
+        state, move = batch.move(step, prediction)
         for call in calls["edit_state"]:
             edited = batch.call(call, state=state, move=move, prediction=prediction)
             if edited is not None:
@@ -44,5 +44,7 @@ def _guided(batch: Batch) -> Prediction:
     prediction = batch.predictor.combined()
     for call in batch.run.calls["edit_prediction"]:
         edited = batch.call(call, prediction=prediction, predictions=batch.predictor.of(call))
-        prediction = prediction if edited is None else batch.checks.prediction(call, edited)
+        if edited is not None:
+            edited, earlier = batch.checks.prediction(call, edited), prediction.banned
+            prediction = edited if earlier is None else edited.without(earlier)
     return batch.process.hold_prediction(batch.step, prediction)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from guidekit.diffusion.level import Level
 from guidekit.diffusion.prediction import Prediction
 from guidekit.models.model import Context, Model, Query
 from guidekit.sampling.branch import Branch
@@ -86,7 +87,7 @@ class Predictor:
         self.made = {}
         return self._run_pass([self._request(_PLAIN, Branch(None))])[0]
 
-    def predict_now(self, branch: Branch, state: Tensor | None) -> Prediction:
+    def predict_now(self, branch: Branch, state: Tensor | None, level: Level | None) -> Prediction:
         """For a plugin in the middle of a hook."""
         caller = self._batch.caller
         assert caller is not None
@@ -94,7 +95,7 @@ class Predictor:
         self._batch.checks.branches(caller, {"predict": branch})
         asker = Asker(caller.place, f"predict{len(self.of(caller))}")
         self._memories.pop(asker, None)  # a call made in passing has no memory of its own
-        self.made[asker] = self._run_pass([self._request(asker, branch)])[0]
+        self.made[asker] = self._run_pass([self._request(asker, branch)], level)[0]
         return self.made[asker]
 
     def of(self, call: Call) -> dict[str, Prediction]:
@@ -173,14 +174,14 @@ class Predictor:
         shown = branch.condition is not None if branch.context is None else branch.context
         return [Context(text, hidden=not shown) for text in own]
 
-    def _run_pass(self, requests: list[_Request]) -> list[Prediction]:
+    def _run_pass(self, requests: list[_Request], level: Level | None = None) -> list[Prediction]:
         step, first, places = self._step, requests[0], self._batch.places
         shape = (len(first.state), len(first.model.labels))
         no_label = step.condition.new_zeros(())
         conditions = [no_label if r.condition is None else r.condition for r in requests]
         query = Query(
             state=first.state,
-            level=step.level,
+            level=level or step.level,
             places=places,
             conditions=torch.stack([condition.expand(shape) for condition in conditions]),
             contexts=[request.contexts for request in requests],

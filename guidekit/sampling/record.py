@@ -12,6 +12,7 @@ from guidekit.plugin.registry import Registry
 from guidekit.support.errors import GuidekitError
 
 _UNRECORDED = "unrecorded"
+_REVISION = "revision "
 _MOST_ITEMS = 32  # every row repeats the arguments, so a longer list is left out
 
 
@@ -67,8 +68,25 @@ def file_digests(*sources: Any) -> dict[str, str]:
     return digests
 
 
+def plugin_digests(plugins: Sequence[Plugin], registry: Registry) -> dict[str, str]:
+    """A hash of each file that one of these plugins came from."""
+    origins = {registry.origins.get(type(plugin)) for plugin in plugins}
+    return file_digests(*(file for file in registry.files if file in origins))
+
+
+def revisions(plugins: Sequence[Plugin]) -> dict[str, str]:
+    """Digests for the plugins that no longer give the texts that they first gave."""
+    return {
+        f"the plugin {plugin.name}": f"{_REVISION}{plugin.revision}"
+        for plugin in plugins
+        if plugin.revision > 1
+    }
+
+
 def check_digests(recorded: Mapping[str, str], found: Mapping[str, str]) -> None:
-    for name, digest in recorded.items():
+    revised = [name for name, digest in found.items() if digest.startswith(_REVISION)]
+    unless_recorded = dict.fromkeys(revised if recorded else (), f"{_REVISION}1")
+    for name, digest in (unless_recorded | dict(recorded)).items():
         if found.get(name, digest) != digest:
             raise GuidekitError(
                 f"{name} has changed since these texts were made; "

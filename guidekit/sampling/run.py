@@ -23,6 +23,7 @@ from guidekit.support.errors import GuidekitError, listing
 from guidekit.support.files import PathLike
 
 Layout = Callable[[np.random.Generator], list[int]]
+_LEAST_TEMPERATURE = 1e-6  # below it a draw is greedy, and dividing by it could overflow
 
 
 class Run:
@@ -65,7 +66,9 @@ class Run:
         self.unit = checked_unit(model, settings.unit)
         self.settings = _with_defaults(settings, model, self.unit)
         assert self.settings.temperature is not None
-        self.temperature = self.settings.temperature
+        is_tiny = self.settings.temperature < _LEAST_TEMPERATURE
+        self.temperature = 0.0 if is_tiny else self.settings.temperature
+        self.greedy = is_tiny or self.settings.top_k == 1 or self.settings.top_p == 0
         if (settings.length or 0) > model.max_length:
             raise GuidekitError(f"length is over the model's limit of {model.max_length:,} tokens")
         self.levels = self.levels_for(settings.length or self._usual_length())

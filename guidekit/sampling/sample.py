@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import islice
 from typing import Any
 
 from guidekit import __version__
@@ -46,6 +47,10 @@ class Samples(Iterator[Sample]):
     @property
     def total(self) -> int:
         return self.requests.count
+
+    def skip(self, count: int) -> None:
+        """Begin at the text with this index. Call it before any text is read."""
+        self._plans = islice(self._plans, count, None)
 
     def made_by(self, make: Maker) -> "Samples":
         """The same run, with another way from its plans to its texts."""
@@ -146,9 +151,14 @@ def sample(
     check_judge_is_read(run, methods, registry)
     planned = plans(run, requests)
 
-    origins = {registry.origins.get(type(plugin)) for plugin in run.all_plugins}
-    plugin_files = [file for file in registry.files if file in origins]
-    found = {loaded.name: loaded.digest} | record.file_digests(targets, contexts, *plugin_files)
+    used = [
+        *run.all_plugins,
+        *([loaded.origin.family] if hasattr(loaded, "origin") and loaded.family else []),
+    ]
+    found = {loaded.name: loaded.digest} | record.file_digests(targets, contexts)
+    found |= record.plugin_digests(used, registry) | record.revisions(used)
+    if loaded.files_digest:
+        found[f"the config or the tokenizer of {loaded.name}"] = loaded.files_digest
     if scorer and scorer.arguments:
         found[f"the judge {scorer.name}"] = scorer.digest
     record.check_digests(digests or {}, found)

@@ -30,6 +30,11 @@ class Settings(Options):
     temperature: float | None = option(
         None, "lower is safer and duller; masked, 0 is greedy", low=0, high=100
     )
+    top_p: float | None = option(
+        None, "masked: draw from the likeliest tokens that hold this share", low=0, high=1
+    )
+    top_k: int | None = option(None, "masked: draw from this many of the likeliest tokens", low=1)
+    min_length: int | None = option(None, "masked: tokens before the text may end", low=0)
     presence_penalty: float | None = option(
         None, "masked: taken off the logit of each token that the text has", low=0, high=100
     )

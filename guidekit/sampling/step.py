@@ -81,15 +81,17 @@ class Step:
         """(rows, places, *shape) draws in float64, each fixed by its position in the text too."""
         return noise.gumbel(self._batch.keys, self._stream(use), self.places, shape)
 
-    def predict(self, branch: Branch, x_t: Tensor | None = None) -> Prediction:
-        """Call the denoiser now: on another state, or with gradients."""
-        return self._batch.predictor.predict_now(branch, x_t)
+    def predict(
+        self, branch: Branch, x_t: Tensor | None = None, level: Level | None = None
+    ) -> Prediction:
+        """Call the denoiser now: on another state, at another level, or with gradients."""
+        return self._batch.predictor.predict_now(branch, x_t, level)
 
     def redraw(self, prediction: Prediction, number: int) -> Tensor:
         """Another next state that this prediction could lead to. Number 0 is the loop's own."""
         other, process = copy(self), self.model.process
         other._draw = number
-        return process.hold_state(other, *process.move(other, prediction))
+        return process.hold_state(other, *self._batch.move(other, prediction))
 
     def tokens(self, prediction: Prediction, state: Tensor) -> Tensor:
         """The best guess of each row's (rows, length) finished text.

@@ -10,6 +10,7 @@ from guidekit.sampling.batch import Batch
 from guidekit.sampling.loop import denoise
 from guidekit.sampling.plan import Plan
 from guidekit.sampling.run import Run
+from guidekit.support.labels import by_name
 
 _ROWS = {"cpu": 64, "cuda": 1024}
 _WINDOW = 32  # batches' worth of plans that are held, to find texts of equal length
@@ -76,7 +77,7 @@ def _sampled(run: Run, plans: list[Plan], settings: Mapping[str, Any]) -> Iterat
 def as_sample(
     run: Run, plan: Plan, text: str, cost: dict[str, int], settings: Mapping[str, Any]
 ) -> Sample:
-    target = run.own_target or dict(zip(run.labels, plan.target, strict=True)) or None
+    target = run.own_target or by_name(run.labels, plan.target)
     return Sample(text, target, run.settings.seed, plan.index, cost, settings, plan.context or None)
 
 

@@ -111,3 +111,14 @@ def target_vector(target: Any, labels: Sequence[str], where: str) -> list[float]
     """As `parse_target`, with a bare name standing for that label alone."""
     parsed = parse_target(target, labels, where)
     return as_vector({parsed: 1}, labels, where) if isinstance(parsed, str) else parsed
+
+
+def by_name(labels: Sequence[str], vector: Sequence[float]) -> dict[str, float] | None:
+    """A target's weights by label, without the free labels, which are NaN. None if it has none."""
+    pairs = zip(labels, vector, strict=True)
+    return {label: weight for label, weight in pairs if not math.isnan(weight)} or None
+
+
+def target_title(target: Mapping[str, float]) -> str:
+    """A target in a word, for a terminal."""
+    return max(target, key=target.__getitem__)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from guidekit.diffusion.continuous.prediction import closeness
 from guidekit.diffusion.prediction import Prediction
+from guidekit.support.labels import by_name
 from guidekit.tracing.push import Reading, put_at_places
 from guidekit.tracing.records import Choice, Frame, Token, TracedText
 from guidekit.tracing.spelling import Speller
@@ -152,5 +153,5 @@ def _choices(step: "Step", prediction: Prediction, shown: Tensor) -> dict[str, T
 def target_of(step: "Step", text: int) -> dict[str, float] | None:
     """The weights by label of the text at this position in the batch."""
     weights = step.target[text * step.slots].tolist()
-    target = dict(zip(step.run.labels, weights, strict=True)) if any(weights) else None
+    target = by_name(step.run.labels, weights)
     return step.run.own_target or target

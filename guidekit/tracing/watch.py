@@ -10,6 +10,7 @@ from rich.text import Text
 from torch import Tensor
 
 from guidekit.diffusion.prediction import Prediction
+from guidekit.support.labels import target_title
 from guidekit.support.terminal import printable
 from guidekit.tracing.push import PushMeter, Reading
 from guidekit.tracing.recording import target_of
@@ -83,7 +84,7 @@ class Watch(PushMeter):
             line.append(printable(word), _FOR if is_swapped else _style(token, pushes[place]))
 
         target = target_of(step, text)
-        label = max(target, key=target.__getitem__) if target else step.contexts[row]
+        label = target_title(target) if target else step.contexts[row]
         return printable(label), line
 
 

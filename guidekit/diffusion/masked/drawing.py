@@ -32,6 +32,19 @@ def present_tokens(state: Tensor, vocabulary: int) -> Tensor:
     return present.scatter_(1, columns, True)[:, :vocabulary]
 
 
+def truncated(logits: Tensor, top_k: int | None, top_p: float | None) -> Tensor:
+    """Keep the k likeliest tokens, and of those the fewest that hold a share p of their weight."""
+    vocabulary = logits.shape[-1]
+    if top_k is None and top_p in (None, 1):
+        return logits
+    best = logits.topk(min(top_k or vocabulary, vocabulary)).values
+    lowest_kept = best[..., -1:]
+    if top_p is not None and top_p < 1:
+        too_little = best.softmax(-1).cumsum(-1)[..., :-1] < top_p
+        lowest_kept = best.gather(-1, too_little.sum(-1, keepdim=True))
+    return logits.masked_fill(logits < lowest_kept, -math.inf)
+
+
 def group_size(vocabulary: int) -> int:
     return math.isqrt(vocabulary - 1) + 1
 

@@ -10,7 +10,13 @@ from torch import Tensor
 
 from guidekit.diffusion.level import Level
 from guidekit.diffusion.masked import MASK
-from guidekit.diffusion.masked.drawing import Draw, categorical, group_size, present_tokens
+from guidekit.diffusion.masked.drawing import (
+    Draw,
+    categorical,
+    group_size,
+    present_tokens,
+    truncated,
+)
 from guidekit.diffusion.masked.objective import unmasking_loss
 from guidekit.diffusion.masked.pace import opening_counts
 from guidekit.diffusion.prediction import Prediction
@@ -43,7 +49,17 @@ class Masked(Process):
     """`banned` is a (vocabulary,) mask of the tokens that are never drawn."""
 
     name = "masked"
-    arguments = ("order", "block", "tokens_per_step", "presence_penalty", "context", "contexts")
+    arguments = (
+        "order",
+        "block",
+        "tokens_per_step",
+        "presence_penalty",
+        "context",
+        "contexts",
+        "top_p",
+        "top_k",
+        "min_length",
+    )
 
     def __init__(self, banned: Tensor) -> None:
         self.banned = banned
@@ -129,7 +145,7 @@ class Masked(Process):
         if not step.places.shape[1]:
             return step.x_t, Unmasking(step.x_t, nothing, nothing.float())
 
-        draw = Draw(self._drawn_tokens(step, prediction), prediction.x0)
+        draw = self._draw(step, prediction)
         opened, order = step.changing, step.run.order
         if not order.blind:
             scores = order.score(step, draw).where(step.changing, -math.inf)
@@ -140,20 +156,32 @@ class Masked(Process):
         confidence = nothing.float().scatter(1, step.places, draw.confidence * opened)
         return state, Unmasking(state, nothing.scatter(1, step.places, opened), confidence)
 
-    def _drawn_tokens(self, step: "Step", prediction: Prediction) -> Tensor:
-        logits = self._without_banned(step, prediction)
-        if penalty := step.run.settings.presence_penalty:
-            logits -= penalty * present_tokens(step.x_t, logits.shape[-1])[:, None]
-        if not step.run.temperature:
-            return logits.argmax(-1)
-        gumbel = step.gumbel("token", 2, group_size(logits.shape[-1]))
-        return categorical(logits.div_(step.run.temperature), gumbel)
+    def _draw(self, step: "Step", prediction: Prediction) -> Draw:
+        logits, settings = self._without_banned(step, prediction), step.run.settings
+        step.checks.some_token_is_left(logits)
+        if settings.presence_penalty:
+            present = present_tokens(step.x_t, logits.shape[-1]) & ~step.model.end_mask
+            logits -= settings.presence_penalty * present[:, None]
+        if step.run.temperature:
+            logits /= step.run.temperature
+        logits = truncated(logits, settings.top_k, settings.top_p)
+        if step.run.temperature:
+            tokens = categorical(logits, step.gumbel("token", 2, group_size(logits.shape[-1])))
+        else:
+            tokens = logits.argmax(-1)
+        if step.model.ranks_after_temperature:
+            return Draw(tokens, logits.log_softmax(-1).nan_to_num(-100).clamp(min=-100))
+        return Draw(tokens, prediction.x0)
 
     def _without_banned(self, step: "Step", prediction: Prediction) -> Tensor:
         banned = self.banned
         if step.known is not None:
             allowed = step.run.allowed_tokens(step.known.gather(1, step.places))
             banned = banned if allowed is None else banned | ~allowed
+        if prediction.banned is not None:
+            banned = banned | prediction.banned
+        if least := step.run.settings.min_length:
+            banned = banned | (step.model.end_mask & (step.places < least)[..., None])
         return torch.where(banned, -math.inf, prediction.x0)
 
     def hold_state(self, step: "Step", state: Tensor, move: Unmasking) -> Tensor:

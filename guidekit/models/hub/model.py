@@ -36,6 +36,7 @@ class HubModel(MaskedModel):
         self.max_length = family.positions(source, base) - codec.frame("").size
         self.default_length = min(family.length(codec.chat), self.max_length)
         self.layers = len(network.blocks)
+        self.ranks_after_temperature = family.ranks_after_temperature
 
     @classmethod
     def load(cls, origin: NetworkSource, device: torch.device, dtype: torch.dtype) -> Self:
