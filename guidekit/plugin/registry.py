@@ -1,6 +1,5 @@
 """Find plugins by entry point or in files, and build them from what users type."""
 
-import hashlib
 import inspect
 import logging
 import re
@@ -9,11 +8,11 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from importlib.metadata import entry_points
 from pathlib import Path
-from types import ModuleType
 from typing import Any, TypeVar
 
 from guidekit.plugin.base import HOOK_VERSION, Guidance, Metric, Order, Plugin, Schedule
 from guidekit.plugin.family import Family
+from guidekit.plugin.importing import import_file
 from guidekit.support.errors import GuidekitError, brief, crash, listing
 from guidekit.support.files import PathLike, as_list
 
@@ -60,7 +59,7 @@ class Registry:
             except GuidekitError as error:
                 _log.warning("%s; it is left out", error)
         for path in dict.fromkeys(self.files):
-            self._add(partial(_import_file, Path(path)), path, path)
+            self._add(partial(import_file, Path(path)), path, path)
 
     def _add(self, load: Callable[[], Any], origin: str, title: str) -> None:
         try:
@@ -170,17 +169,6 @@ def _registered(module: Any) -> list[type[Plugin]]:
         hooks = listing(f"{hook}()" for hook in _REGISTRATION_HOOKS)
         raise GuidekitError(f"it registers nothing; list its classes in one of {hooks}")
     return classes
-
-
-def _import_file(path: Path) -> ModuleType:
-    """Run the source itself: cached bytecode can miss an edit made within a second."""
-    if not path.is_file() or path.suffix != ".py":
-        raise GuidekitError("expected a Python file whose name ends in .py")
-    unique = hashlib.sha256(bytes(path.resolve())).hexdigest()[:8]
-    module = ModuleType(f"_guidekit_file_{path.stem}_{unique}")
-    module.__file__, sys.modules[module.__name__] = str(path), module
-    exec(compile(path.read_bytes(), path, "exec"), vars(module))
-    return module
 
 
 def list_plugins(name: str | None = None, *, plugins: PluginFiles = ()) -> list[dict[str, Any]]:
