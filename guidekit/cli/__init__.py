@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import threading
+import traceback
 from typing import Any, NoReturn
 
 import click
@@ -95,10 +96,17 @@ class _Program(click.Group):
                 advice = _LESS_MEMORY.get(str(ctx.invoked_subcommand), "try --device cpu")
                 _fail(f"out of memory; {advice}")
             if isinstance(error, OSError):
-                _fail(f"{error.filename or 'cannot write'}: {error.strerror or reason(error)}")
+                _fail(f"{_file_of(error)}: {error.strerror or reason(error)}")
             if isinstance(error, GuidekitError):
                 _fail(str(error))
             raise
+
+
+def _file_of(error: OSError) -> str:
+    if traceback.extract_tb(error.__traceback__)[-1].name == click.echo.__name__:
+        sys.stdout = io.StringIO()  # or Python would write the rest once more as it exits
+        return "standard output"
+    return error.filename or "cannot write"
 
 
 def _fail(message: str, status: int = 1) -> NoReturn:

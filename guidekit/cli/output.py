@@ -1,19 +1,20 @@
 """Print or write the samples of a command that makes texts."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from guidekit.cli import flags
-from guidekit.support import files
+from guidekit.support import files, resuming
 from guidekit.support.distributed import is_main, sharing
 from guidekit.support.errors import GuidekitError
 from guidekit.support.labels import target_title
-from guidekit.support.terminal import printable, progress
+from guidekit.support.terminal import printable
 
 if TYPE_CHECKING:
     from guidekit.sampling.sample import Samples
@@ -52,22 +53,32 @@ def deliver(
 
     with sharing(arguments["device"] or "auto"):
         viewing = Viewing(watch, trace)
-        made = generate(**flags.given(arguments), observers=viewing.observers)
+        with files.hashing_reads() as inputs_hash:
+            made = generate(**flags.given(arguments), observers=viewing.observers)
         with closing(viewing.follow(made, made.total)) as samples:
-            if not is_main():
-                deque(samples, maxlen=0)
-            elif path:
-                files.write_lines(path, _json_lines(samples, made.total, show_progress=not watch))
-            else:
+            if path:
+                key = _key(made, inputs_hash(), viewing.observers)
+                rows_from = partial(_rows, made, samples)
+                title = None if watch else "Sampling"
+                resuming.write_rows(path, rows_from, key=key, total=made.total, title=title)
+            elif is_main():
                 for sample in samples:
                     click.echo(_line(sample, as_json, labelled=arguments["target"] is None))
+            else:
+                deque(samples, maxlen=0)
 
 
-def _json_lines(samples: Iterable["Sample"], total: int, show_progress: bool) -> Iterator[str]:
-    with progress("Sampling", total, show=show_progress) as advance:
-        for sample in samples:
-            advance()
-            yield files.json_line(sample.record())
+def _key(made: "Samples", inputs_hash: str, observers: Sequence[object]) -> str:
+    """A hash of all that decides the rows."""
+    from guidekit.evaluation.cells import identity
+
+    steering = [plugin for plugin in made.run.all_plugins if plugin not in observers]
+    return identity(made.settings, made.total, inputs_hash, plugins=steering)
+
+
+def _rows(made: "Samples", samples: Iterable["Sample"], done: int) -> Iterator[dict[str, Any]]:
+    made.skip(done)
+    return (sample.record() for sample in samples)
 
 
 def _line(sample: "Sample", as_json: bool, labelled: bool) -> str:

@@ -10,6 +10,7 @@ from typing import TypeVar
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+_RESULTS_AT_ONCE = 32  # of each process; a killed job loses those that have not been gathered
 _sharing = ContextVar("sharing", default=False)
 
 
@@ -45,6 +46,16 @@ def sharing(device: str) -> Iterator[None]:
     state.destroy_process_group()
 
 
+def from_main(value: Item) -> Item:
+    """The value that the main process gives. The others may not see its files."""
+    values = [value]
+    if _sharing.get():
+        import torch.distributed as distributed
+
+        distributed.broadcast_object_list(values)
+    return values[0]
+
+
 def shared_out(
     items: Iterator[Item], work: Callable[[Iterator[Item]], Iterator[Result]], share: int = 512
 ) -> Iterator[Result]:
@@ -56,6 +67,9 @@ def shared_out(
 
     rank, size = distributed.get_rank(), distributed.get_world_size()
     while window := list(islice(items, share * size)):
-        parts: list[list[Result]] = [[]] * size
-        distributed.all_gather_object(parts, list(work(iter(window[rank::size]))))
-        yield from (parts[i % size][i // size] for i in range(len(window)))
+        own = work(iter(window[rank::size]))
+        for start in range(0, len(window), _RESULTS_AT_ONCE * size):
+            parts: list[list[Result]] = [[]] * size
+            distributed.all_gather_object(parts, list(islice(own, _RESULTS_AT_ONCE)))
+            count = min(_RESULTS_AT_ONCE * size, len(window) - start)
+            yield from (parts[i % size][i // size] for i in range(count))

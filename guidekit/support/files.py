@@ -1,13 +1,16 @@
 """Read files with clear errors, and write them whole or not at all."""
 
 import gzip
+import hashlib
 import json
 import os
 import re
+import stat
 import tomllib
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +22,8 @@ MOST_NESTING = 100
 _MOST_JSON_CHARACTERS = 200_000_000
 _MOST_TOML_CHARACTERS = 1_000_000
 _DEEP_DOTTED_KEY = re.compile(rf"""(?:\.[ \t]*+[\w"'-]++[ \t]*+){{{MOST_NESTING}}}""")
+_OWNER_READS_AND_WRITES = 0o600
+_on_read: ContextVar[Callable[[bytes], None] | None] = ContextVar("on_read", default=None)
 
 
 def as_list(one_or_many: Any) -> list[Any]:
@@ -28,18 +33,63 @@ def as_list(one_or_many: Any) -> list[Any]:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a scratch path that replaces `path` if the block ends well."""
-    path = path.resolve()
-    scratch = path.with_name(f".{path.name}.tmp")
+def writing(path: PathLike) -> Iterator[None]:
+    """Name `path` in an error that names no file, such as that of a full disk."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        yield scratch
-        with scratch.open("rb+") as file:
-            os.fsync(file.fileno())
-        scratch.replace(path)
+        yield
+    except OSError as error:
+        if error.errno and not error.filename:
+            error.filename = os.fspath(path)
+        raise
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch file that replaces `path` if the block ends well."""
+    place = path.resolve()
+    scratch = place.with_name(f".{place.name}.tmp")
+    place.parent.mkdir(parents=True, exist_ok=True)
+    scratch.unlink(missing_ok=True)  # a killed run may have left one
+    try:
+        with writing(path):
+            create_like(scratch, place)
+            yield scratch
+            replace(place, by=scratch)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def replace(path: Path, *, by: Path) -> None:
+    """Put a finished file in the place of `path`, with the permissions that `path` has."""
+    with writing(by), by.open("rb+") as file:
+        os.fsync(file.fileno())
+    if path.exists():
+        by.chmod(_take_owners(by, path))
+    by.replace(path)
+
+
+def create_like(path: Path, model: Path) -> None:
+    """Make sure that `path` exists, and is at no time open to more users than `model` is."""
+    if model.exists():
+        path.touch(_OWNER_READS_AND_WRITES)
+        path.chmod(_take_owners(path, model) | _OWNER_READS_AND_WRITES)
+    else:
+        path.touch()
+
+
+def _take_owners(path: Path, model: Path) -> int:
+    """Give `path` the user and group of `model`, where allowed. Return the mode that then fits."""
+    own, wanted = path.stat(), model.stat()
+    mode = stat.S_IMODE(wanted.st_mode)
+    if own.st_uid != wanted.st_uid:
+        with suppress(OSError):
+            os.chown(path, wanted.st_uid, -1)
+    if own.st_gid != wanted.st_gid:
+        try:
+            os.chown(path, -1, wanted.st_gid)
+        except OSError:
+            mode &= ~stat.S_IRWXG  # these rights were meant for another group
+    return mode
 
 
 def write_text(path: Path, text: str) -> None:
@@ -49,17 +99,26 @@ def write_text(path: Path, text: str) -> None:
 
 def write_lines(path: Path, lines: Iterable[str]) -> None:
     """Stream lines into a file, gzipped if its name ends in .gz."""
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
-    with (
-        _only_writer(path),
-        replacing(path) as scratch,
-        opener(scratch, "wt", encoding="utf-8") as file,
-    ):
-        file.writelines(lines)
+    with only_writer(path), replacing(path) as scratch:
+        if is_gzipped(path):
+            write_gzipped(scratch, lines)
+        else:
+            with scratch.open("w", encoding="utf-8") as file:
+                file.writelines(lines)
+
+
+def is_gzipped(path: PathLike) -> bool:
+    return Path(path).suffix.lower() == ".gz"
+
+
+def write_gzipped(path: Path, lines: Iterable[str]) -> None:
+    """The header gets no name and no time, so that equal lines give equal files."""
+    with path.open("wb") as file, gzip.GzipFile("", "wb", fileobj=file, mtime=0) as packed:
+        packed.writelines(line.encode() for line in lines)
 
 
 @contextmanager
-def _only_writer(path: Path) -> Iterator[None]:
+def only_writer(path: Path) -> Iterator[None]:
     """Lock a file that takes long to write, and leave no lock file behind."""
     lock = path.resolve().with_name(f".{path.resolve().name}.lock")
     with locked(lock, path):
@@ -77,9 +136,29 @@ def json_line(record: Mapping[str, Any]) -> str:
 @contextmanager
 def open_text(path: PathLike, encoding: str | None = None) -> Iterator[Iterator[str]]:
     """A file's lines with their ends. A line past the limit comes in pieces, to bound memory."""
-    opener = gzip.open if Path(path).suffix.lower() == ".gz" else open
+    opener = gzip.open if is_gzipped(path) else open
     with opener(path, "rt", encoding=encoding or "utf-8-sig", newline="") as file:
-        yield iter(lambda: file.readline(MOST_LINE_CHARACTERS + 1), "")
+        yield iter(lambda: _noted(file.readline(MOST_LINE_CHARACTERS + 1)), "")
+
+
+@contextmanager
+def hashing_reads() -> Iterator[Callable[[], str]]:
+    """Yield a function that gives a hash of the lines that `open_text` has read in the block.
+
+    It tells inputs apart that cannot be read a second time, such as pipes.
+    """
+    digest = hashlib.sha256()
+    token = _on_read.set(digest.update)
+    try:
+        yield digest.hexdigest
+    finally:
+        _on_read.reset(token)
+
+
+def _noted(line: str) -> str:
+    if on_read := _on_read.get():
+        on_read(line.encode(errors="surrogatepass"))
+    return line
 
 
 def whole_lines(pieces: Iterable[str], path: PathLike) -> Iterator[str]:
@@ -199,7 +278,8 @@ def locked(lock: Path, what: Path) -> Iterator[None]:
     from filelock import FileLock, Timeout
 
     try:
-        held = FileLock(lock, blocking=False).acquire()
+        with writing(what):
+            held = FileLock(lock, blocking=False).acquire()
     except Timeout:
         raise GuidekitError(f"another run is writing {what}; wait, or write elsewhere") from None
     with held:

@@ -128,7 +128,8 @@ def open_workspace(
         if resume and not resumed:
             _log.warning("%s has no checkpoint yet; starting from step 0", folder)
         saved = read_checkpoint_header(folder, kind)["recipe"] if resumed else {}
-        yield Workspace(folder, accelerator, saved, resume)
+        with files.writing(folder):
+            yield Workspace(folder, accelerator, saved, resume)
 
 
 def _accelerator(device: torch.device) -> Accelerator:
