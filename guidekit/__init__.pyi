@@ -8,13 +8,13 @@ from .diffusion.masked import MASK as MASK
 from .diffusion.masked.drawing import Draw as Draw
 from .diffusion.masked.process import Unmasking as Unmasking
 from .diffusion.prediction import Prediction as Prediction
-from .evaluation.comparison import compare as compare
 from .evaluation.evaluate import evaluate as evaluate
 from .evaluation.measure import Judged as Judged
 from .evaluation.measure import Measure as Measure
 from .models.classifier_loading import load_classifier as load_classifier
 from .models.encoder import load_text_encoder as load_text_encoder
 from .models.hub.source import Source as Source
+from .models.judges.base import Judge as Judge
 from .models.judges.loading import load_judge as load_judge
 from .models.language import load_language_model as load_language_model
 from .models.loading import load_model as load_model
@@ -28,6 +28,7 @@ from .plugin.family import Family as Family
 from .plugin.options import option as option
 from .plugin.registry import list_plugins as list_plugins
 from .plugin.scaffold import new_plugin as new_plugin
+from .report.compare import compare as compare
 from .rewriting.rewrite import rewrite as rewrite
 from .sampling.branch import Branch as Branch
 from .sampling.gaps import Free as Free

@@ -68,7 +68,7 @@ def test_each_comparison_runs(cli, small, toy, scorers, spec):
 def test_steering_by_a_context(networks, small, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["", "--model", str(networks.bert), *small])
     runpy.run_path(str(EXAMPLES / "context_guidance.py"))
-    assert capsys.readouterr().out.count("Top label") == 2
+    assert capsys.readouterr().out.count("Accuracy") == 2
 
 
 def test_the_example_metrics(scorers):

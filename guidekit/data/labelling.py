@@ -58,7 +58,7 @@ def label(
 
     def score(chunks: Iterator[list[dict[str, Any]]]) -> Iterator[_Part]:
         for chunk in chunks:
-            key = repr((scorer.name, scorer.digest, precision, chunk))
+            key = repr((scorer.name, scorer.digest, scorer.files_digest, precision, chunk))
             path = folder / hashlib.sha256(key.encode()).hexdigest()
             lines = None if path.exists() else "".join(_labelled(chunk, scorer))
             yield _Part(path, len(chunk), lines)
@@ -100,7 +100,8 @@ def _write_parts(parts: Iterable[_Part], total: int) -> list[Path]:
 
 
 def _labelled(chunk: list[dict[str, Any]], judge: Judge) -> Iterator[str]:
-    scores = judge.score([record["text"] for record in chunk]).tolist()
-    for record, vector in zip(chunk, scores, strict=True):
-        labels = {name: round(p, 5) for name, p in zip(judge.labels, vector, strict=True)}
+    """Training scales a row's weights to sum to 1, so a text with no label needs its `none`."""
+    scores = judge.scores_by_name([record["text"] for record in chunk])
+    for record, own in zip(chunk, scores, strict=True):
+        labels = {name: round(probability, 5) for name, probability in own.items()}
         yield files.json_line({**record, "labels": labels, "judge": judge.name})

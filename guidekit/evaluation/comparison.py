@@ -1,56 +1,55 @@
 """Run guidance methods on the same targets and the same noise, and compare them."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from guidekit.evaluation import cells, drift, provenance
-from guidekit.evaluation.inputs import real_texts, reference_texts
+from guidekit.evaluation import cache, cells, drift, provenance
+from guidekit.evaluation.given import given_spans
+from guidekit.evaluation.inputs import corpus_reading, real_texts, reference_texts
 from guidekit.evaluation.jobs import Job, Jobs
+from guidekit.evaluation.keys import KEY_SIZE
 from guidekit.evaluation.measure import Measure
-from guidekit.evaluation.repeat import write_repeat
+from guidekit.evaluation.repeat import earlier_methods, write_repeat
 from guidekit.evaluation.results import summarise
-from guidekit.evaluation.scoring import Scorer
-from guidekit.evaluation.spec import read_spec
+from guidekit.evaluation.scoring import Scorer, Texts
+from guidekit.evaluation.spec import Spec
+from guidekit.models.judges.base import Judge
 from guidekit.plugin.registry import Registry
-from guidekit.report.writing import write_report
 from guidekit.sampling.run import Run
 from guidekit.support import files
 from guidekit.support.errors import GuidekitError
 from guidekit.support.terminal import progress
 
+_NO_TARGETS = "the model has no labels to draw them from; give --targets"
 _log = logging.getLogger(__name__)
 
 
-def compare(
-    spec: files.PathLike | None = None, *, output: files.PathLike, **options: Any
-) -> dict[str, Any]:
-    """Write samples, figures and `report.html` to a folder, and return what `results.json` holds.
-
-    `spec` is a TOML file of options, and those given here win. They are the flags of
-    `guidekit compare`. Cells that the folder holds already are not made again.
-    """
-    wanted, folder = read_spec(spec, options), Path(output)
+@contextmanager
+def comparison(wanted: Spec, folder: Path) -> Iterator[tuple[dict[str, Any], list[cells.Cell]]]:
+    """Make the cells that the folder lacks. It stays locked while the results are in hand."""
     shared, registry = wanted.shared, Registry(wanted.plugins)
     _check_folder(folder)
-    jobs = Jobs(wanted, registry)
+    jobs = Jobs(wanted, registry, earlier_methods(folder, wanted))
     run, n = jobs.all[0].samples.run, jobs.all[0].samples.total
 
     real, reference = [], []
     if shared.corpus is not None:
         unit = run.unit or "sentence"
-        real = real_texts(shared.corpus, unit, n, shared.seed, wanted.reading)
-        reference = reference_texts(shared.corpus, unit, shared.seed, wanted.reading, real)
+        reading = corpus_reading(shared.corpus, wanted.reading)
+        real = real_texts(shared.corpus, unit, n, shared.seed, reading)
+        reference = reference_texts(shared.corpus, unit, shared.seed, reading, real)
     judge = wanted.load_judge("score_judge") if shared.score_judge else jobs.judge
     scorer = Scorer(judge, wanted.metrics, registry, shared.device)
     scorer.supply(reference, bool(jobs.sources))
     for job in jobs.all:
-        scorer.judge.places(job.samples.run.labels, f"the targets of {job.method.name}")
+        judge.check_knows(job.samples.run.labels, f"the targets of {job.method.name}")
     scorer.load_metrics()
-    if jobs.targets is None and not scorer.measures(scorer.judged(["A trial text."], None)):
-        raise scorer.nothing_to_measure()
+    if jobs.targets is None:
+        scorer.measures(scorer.judged(Texts(["A trial text."])), _NO_TARGETS)
     notes = _notes(jobs.all, scorer)
 
     lock = files.locked(folder / cells.CACHE / "lock", folder)
@@ -65,7 +64,7 @@ def compare(
             }
             made.append(cells.joined(by_seed))
         if real:
-            judged, measures = cells.scored(folder, real, None, scorer)
+            judged, measures = cache.scored(folder, Texts(real), scorer)
             made.append(cells.Cell(cells.REAL, None, judged, measures))
 
         settings = {
@@ -81,8 +80,8 @@ def compare(
         names = dict.fromkeys(name for cell in made for name in cell.measures)
         results = summarise(made, settings, scorer.about(names, **drift.ABOUT))
         results["provenance"] = provenance.describe(wanted, jobs, scorer, registry)
-        results["repeat"] = write_repeat(folder, wanted, n, scorer.metrics)
-        return results | {"report": str(write_report(folder, results, made))}
+        results["repeat"] = write_repeat(folder, wanted, jobs.methods, n, scorer.metrics)
+        yield results, made
 
 
 def _check_folder(folder: Path) -> None:
@@ -90,7 +89,7 @@ def _check_folder(folder: Path) -> None:
     if not folder.exists():
         return
     held = {path.name for path in folder.iterdir()}
-    has_cells = any((folder / cells.CACHE).glob("?" * cells.KEY_SIZE + ".json"))
+    has_cells = any((folder / cells.CACHE).glob("?" * KEY_SIZE + ".json"))
     only_begun = (folder / cells.CACHE).is_dir() and held <= {cells.CACHE, cells.INPUTS}
     if held and not (has_cells or only_begun or (folder / cells.CACHE / "lock").exists()):
         raise GuidekitError(f"{folder} is not empty and holds no comparison; choose another folder")
@@ -98,7 +97,9 @@ def _check_folder(folder: Path) -> None:
 
 def _notes(jobs: list[Job], scorer: Scorer) -> list[str]:
     self_judged = dict.fromkeys(
-        job.method.name for job in jobs if scorer.judge.name in _steering_judges(job.samples.run)
+        job.method.name
+        for job in jobs
+        if any(judge.source == scorer.judge.source for judge in _steering_judges(job.samples.run))
     )
     notes = [
         f"{name} steers by the judge that scores it; give another as --score-judge"
@@ -109,30 +110,30 @@ def _notes(jobs: list[Job], scorer: Scorer) -> list[str]:
     return notes
 
 
-def _steering_judges(run: Run) -> set[str]:
-    """A plugin's own judge takes the place of the run's."""
-    names = set()
+def _steering_judges(run: Run) -> Iterator[Judge]:
+    """A judge that a plugin holds takes the place of the run's."""
     for plugin in run.plugins:
-        if own := plugin.values().get("judge"):
-            names.add(own)
+        if own := [value for value in vars(plugin).values() if isinstance(value, Judge)]:
+            yield from own
         elif run.judge and getattr(plugin, "judge_use", None):
-            names.add(run.judge.name)
-    return names
+            yield run.judge
 
 
 def _cell(
     job: Job, folder: Path, scorer: Scorer, advance: Callable[..., None], first: cells.Cell | None
 ) -> cells.Cell:
     name = job.method.name + ("" if job.scale is None else f" {job.scale:g}")
-    file, rows, about = cells.sampled(folder, name, job, partial(advance, note=name))
+    file, rows, about = cache.sampled(folder, name, job, partial(advance, note=name))
     if first and job.samples.run.own_target:
         # It is measured as the others are, though it steers toward something else.
         targets = first.judged.targets.tolist() if first.judged.has_targets else None
     else:
-        targets = cells.targets_of(rows, scorer, folder)
+        targets = _targets(rows, scorer.judge, f"the targets of {job.method.name}")
     sources = [row["source"] for row in rows if "source" in row]
     texts = [row["text"] for row in rows]
-    judged, measures = cells.scored(folder, texts, targets, scorer, sources)
+    contexts = [row.get("context", "") for row in rows]
+    given = [given_spans(row["text"], row.get("settings")) for row in rows]
+    judged, measures = cache.scored(folder, Texts(texts, targets, sources, contexts, given), scorer)
 
     by_step = about["drift"]
     if by_step:
@@ -145,7 +146,14 @@ def _cell(
         file,
         cost=about["cost"],
         drift=by_step,
-        contexts=[row.get("context", "") for row in rows],
+        contexts=contexts,
         sources=sources,
         environment=about.get("environment"),
     )
+
+
+def _targets(rows: list[dict[str, Any]], judge: Judge, where: str) -> list[list[float]] | None:
+    """The rows' targets in the order of the judge's labels, if they have any."""
+    if rows[0].get("target") is None:
+        return None
+    return [judge.target_vector(row.get("target"), where) for row in rows]

@@ -6,16 +6,18 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any, NamedTuple
 
-from guidekit.data.cells import clean_text
+from guidekit.data.cells import checked_text
+from guidekit.data.choosing import text_columns
 from guidekit.data.columns import Target, texts_and_targets
 from guidekit.data.formats.json_records import table_of_objects
 from guidekit.data.options import Reading
 from guidekit.data.sentences import split_sentences
 from guidekit.data.sources import Source
 from guidekit.data.table import Table
-from guidekit.evaluation.inputs import reference_texts
+from guidekit.evaluation.given import given_spans
+from guidekit.evaluation.inputs import corpus_reading, reference_texts
 from guidekit.evaluation.measure import estimate
-from guidekit.evaluation.scoring import MOST_ROWS, Scorer
+from guidekit.evaluation.scoring import MOST_ROWS, Scorer, Texts
 from guidekit.evaluation.words import without_markers
 from guidekit.models.judges.base import Judge
 from guidekit.models.judges.loading import JudgeSource, Labels, load_judge
@@ -23,9 +25,8 @@ from guidekit.plugin.registry import PluginFiles, Registry, Spec
 from guidekit.sampling.stream import Sample
 from guidekit.support.errors import GuidekitError, brief
 from guidekit.support.files import PathLike
-from guidekit.support.labels import target_vector
 
-Texts = PathLike | Iterable[Sample | Mapping[str, Any]]
+Samples = PathLike | Iterable[Sample | Mapping[str, Any]]
 _log = logging.getLogger(__name__)
 
 
@@ -34,11 +35,12 @@ class _Row(NamedTuple):
     text: str
     target: Target | None
     source: Any
-    is_a_sample: bool
+    context: str
+    settings: Any  # None unless guidekit wrote the row
 
 
 def evaluate(
-    samples: Texts,
+    samples: Samples,
     *,
     judge: JudgeSource = "builtin",
     labels: Labels = None,
@@ -63,18 +65,19 @@ def evaluate(
     if not isinstance(samples, str | os.PathLike):
         rows = _read(table_of_objects("the list", _records(samples)), reading)
 
-    texts = _unmarked([row.text for row in rows])
+    texts = _unmarked(rows)
     sources = _sources(rows, asked_for=scorer.was_asked_for_sources)
-    real = [] if corpus is None else _real(os.fspath(corpus), texts)
+    real = [] if corpus is None else _real(os.fspath(corpus), texts, reading)
     scorer.supply(real, bool(sources))
     scorer.load_metrics()
-    measures = scorer.measures(scorer.judged(texts, _target_vectors(rows, loaded), sources))
-    if not measures:
-        raise scorer.nothing_to_measure()
+    contexts = [row.context for row in rows]
+    given = [given_spans(text, row.settings) for text, row in zip(texts, rows, strict=True)]
+    judged = scorer.judged(Texts(texts, _target_vectors(rows, loaded), sources, contexts, given))
+    measures = scorer.measures(judged, "these texts have none; if they do, give --label-column")
     estimates = {name: estimate(measure) for name, measure in measures.items()}
     return {
         "n": len(texts),
-        "empty": texts.count(""),
+        "empty": sum(not text.strip() for text in texts),
         "judge": scorer.judge.name,
         "metrics": [str(metric) for metric in scorer.metrics],
         **{key: found["value"] for key, found in estimates.items()},
@@ -96,10 +99,14 @@ def _records(
 
 
 def _read(table: Table, reading: Reading) -> list[_Row]:
-    rows = [
-        _Row(where, text, target, record.get("source"), "settings" in record)
-        for where, text, target, record in islice(texts_and_targets(table, reading), MOST_ROWS + 1)
-    ]
+    has_contexts = "context" not in text_columns(table, reading)
+    rows = []
+    for where, text, target, record in islice(texts_and_targets(table, reading), MOST_ROWS + 1):
+        cell = record.get("context")
+        context = checked_text(cell, where) if has_contexts and isinstance(cell, str) else ""
+        rows.append(
+            _Row(where, text, target, record.get("source"), context, record.get("settings"))
+        )
     if not rows:
         raise GuidekitError(f"{table.source} has no rows")
     if len(rows) > MOST_ROWS:
@@ -109,28 +116,31 @@ def _read(table: Table, reading: Reading) -> list[_Row]:
 
 def _sources(rows: list[_Row], asked_for: bool) -> list[str]:
     """In other people's files, `source` mostly says where a text is from, so it is not assumed."""
-    is_rewritten = all(row.is_a_sample and row.source for row in rows)
+    is_rewritten = all(row.settings is not None and row.source for row in rows)
     if not (asked_for or is_rewritten):
         return []
-    sources = [clean_text(row.source, row.where) for row in rows]
-    if "" in sources:
-        raise GuidekitError(f"{rows[sources.index('')].where}: the field source is missing")
+    sources = [checked_text(row.source, row.where) for row in rows]
+    for row, source in zip(rows, sources, strict=True):
+        if not source.strip():
+            raise GuidekitError(f"{row.where}: the field source is missing")
     return sources
 
 
-def _real(corpus: str, texts: list[str]) -> list[str]:
+def _real(corpus: str, texts: list[str], reading: Reading) -> list[str]:
     """Real stories if most of the texts have several sentences, and else real sentences."""
     stories = sum(len(split_sentences(text)) > 1 for text in texts)
     unit = "story" if stories > len(texts) / 2 else "sentence"
-    real = reference_texts(corpus, unit, 0, None)
+    only_encoding = Reading(encoding=reading.encoding)  # the columns that were named are the texts'
+    real = reference_texts(corpus, unit, 0, corpus_reading(corpus, only_encoding))
     if not real:
         raise GuidekitError(f"{corpus} has no texts of the unit {unit}")
     return real
 
 
-def _unmarked(texts: list[str]) -> list[str]:
-    bare = [without_markers(text) for text in texts]
-    if changed := sum(before != after for before, after in zip(texts, bare, strict=True)):
+def _unmarked(rows: list[_Row]) -> list[str]:
+    """guidekit leaves no markers in its own samples, so all that they hold is text."""
+    bare = [without_markers(row.text) if row.settings is None else row.text for row in rows]
+    if changed := sum(row.text != text for row, text in zip(rows, bare, strict=True)):
         _log.warning("removed a tokenizer's markers, such as padding, from %d texts", changed)
     return bare
 
@@ -139,6 +149,5 @@ def _target_vectors(rows: list[_Row], judge: Judge) -> list[list[float]] | None:
     if rows[0].target is None:
         return None
     return [
-        target_vector(row.target, judge.labels, f"{row.where}, for the judge {judge.name}")
-        for row in rows
+        judge.target_vector(row.target, f"{row.where}, for the judge {judge.name}") for row in rows
     ]

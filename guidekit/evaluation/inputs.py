@@ -1,7 +1,9 @@
 """The targets, the contexts, the sources and the real texts of a comparison."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import cycle, islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,6 +24,7 @@ from guidekit.sampling.requests import (
 )
 from guidekit.sampling.run import checked_unit
 from guidekit.sampling.targets import TargetLabels
+from guidekit.support import files
 from guidekit.support.errors import GuidekitError
 
 _REFERENCE_TEXTS = 1000
@@ -82,6 +85,19 @@ def _like_the_training_data(model: Model, unit: str, count: int, seed: int) -> l
         examples = statistics.targets[top_label]
         targets.append(examples[rng.integers(len(examples))])
     return targets
+
+
+def corpus_reading(corpus: str, reading: Reading) -> Reading:
+    """`--encoding` may be meant for another file, so a corpus in UTF-8 does without it."""
+    path = Path(corpus).expanduser()
+    if reading.encoding is None or not path.is_file():
+        return reading
+    try:
+        with files.reading(path), files.open_text(path) as lines:
+            is_utf8 = not any("\0" in line for line in lines)  # UTF-16 may decode, with NULs
+    except (UnicodeError, GuidekitError):
+        is_utf8 = False
+    return replace(reading, encoding=None) if is_utf8 else reading
 
 
 def real_texts(

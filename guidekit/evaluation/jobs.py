@@ -1,7 +1,11 @@
 """The sampling runs of a comparison, all checked before any text is made."""
 
-from dataclasses import dataclass
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import cache
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +17,8 @@ from guidekit.evaluation.inputs import (
     drawn_targets,
     targets_from_file,
 )
+from guidekit.evaluation.keys import identity
+from guidekit.evaluation.repeat import SPEC_FILE
 from guidekit.evaluation.spec import Method, Spec
 from guidekit.models.judges.base import Judge
 from guidekit.models.loading import load_model
@@ -25,7 +31,7 @@ from guidekit.sampling.requests import Target
 from guidekit.sampling.sample import Samples, sample
 from guidekit.sampling.targets import TargetLabels
 from guidekit.support import files
-from guidekit.support.errors import GuidekitError
+from guidekit.support.errors import GuidekitError, listing
 
 _BASELINES = [
     Method(cells.UNCONDITIONAL, {"guidance": ["none"]}),
@@ -33,6 +39,7 @@ _BASELINES = [
 ]
 # A method that gives one of a pair replaces both of the comparison's.
 _ALTERNATIVES = [{"context", "contexts"}, {"prompt", "template"}, {"model", "family"}]
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -51,10 +58,11 @@ class Jobs:
     """`all` holds the jobs of the first seed.
 
     `targets` is None if there are no labels to steer toward, and `contexts` and `sources` if no
-    file gives any. `judge` is the one that methods steer by.
+    file gives any. `judge` is the one that methods steer by. `methods` are those that are
+    wanted, with the `earlier` ones of the folder.
     """
 
-    def __init__(self, wanted: Spec, registry: Registry) -> None:
+    def __init__(self, wanted: Spec, registry: Registry, earlier: list[Method]) -> None:
         shared = self._shared = wanted.shared
         self._registry, self._reading = registry, wanted.reading
         self._model_named = cache(self._load)
@@ -62,13 +70,17 @@ class Jobs:
         for method in wanted.methods:  # a mistyped name is found before a model is downloaded
             for spec in method.arguments.get("guidance", ()):
                 registry.find_spec(spec, Guidance)
+        kept = [old for old in earlier if not any(_replaces(new, old) for new in wanted.methods)]
+        with _about_earlier_methods():
+            kept_read_judge = any(self._judge_uses(method) for method in kept)
+        reads_judge = kept_read_judge or any(self._judge_uses(method) for method in wanted.methods)
 
         self.contexts = comparison_contexts(shared, wanted.reading)
         self.sources = comparison_sources(shared, wanted.reading)
         model = self._model(shared.sample_arguments())
         self.judge = wanted.load_judge("judge")
         count = len(self.sources or self.contexts or ()) or shared.n
-        self._labels, self.targets = self._targets(wanted, model, count)
+        self._labels, self.targets = self._targets(model, count, reads_judge)
         self._count = len(self.targets) if self.targets else count or shared.DEFAULT_TEXTS
 
         # With a judge's labels and no context, plain conditioning would be the unconditional row.
@@ -80,18 +92,41 @@ class Jobs:
             if (job.method.name, job.scale) in seen:
                 raise GuidekitError(f"the method {job.method.name} is given twice")
             seen.add((job.method.name, job.scale))
+        self.methods = wanted.methods
+        self._keep(kept, earlier)
+
+    def _keep(self, kept: list[Method], earlier: list[Method]) -> None:
+        """Add the rows of earlier methods that were not asked for again, in their old order."""
+        asked = {(job.method.name, job.scale) for job in self.all}
+        with _about_earlier_methods():
+            jobs = [job for method in kept for job in self._jobs(method)]
+        added = [job for job in jobs if (job.method.name, job.scale) not in asked]
+        if not added:
+            return
+        names = dict.fromkeys(job.method.name for job in added)
+        _log.info("earlier methods stay in the comparison: %s", listing(names))
+
+        order = [method.name for method in [*_BASELINES, *earlier, *self.methods]]
+        self.all = sorted([*added, *self.all], key=lambda job: order.index(job.method.name))
+        self.methods = []
+        for _, group in groupby(self.all, key=lambda job: job.method.name):
+            first, *others = group
+            if others:
+                scales = tuple(job.scale or 0 for job in [first, *others])
+                self.methods.append(replace(first.method, scales=scales))
+            elif first.method not in _BASELINES:
+                self.methods.append(first.method)
 
     @property
     def _has_context(self) -> bool:
         return bool(self.contexts or self._shared.context)
 
     def _targets(
-        self, wanted: Spec, model: Model, count: int | None
+        self, model: Model, count: int | None, reads_judge: bool
     ) -> tuple[TargetLabels, list[Target] | None]:
         shared = self._shared
         if shared.targets is not None:
-            return targets_from_file(shared, model, self.judge, count, wanted.reading)
-        reads_judge = any(self._judge_uses(method) for method in wanted.methods)
+            return targets_from_file(shared, model, self.judge, count, self._reading)
         needs_labels = model.labels and not self._has_context
         labels = TargetLabels.for_no_target(
             model, self.judge if reads_judge or needs_labels else None
@@ -108,7 +143,7 @@ class Jobs:
         for field, values in (("target", self.targets), ("context", self.contexts)):
             if values is None:
                 continue
-            path = folder / cells.INPUTS / f"{field}s-{cells.identity(values)}.jsonl"
+            path = folder / cells.INPUTS / f"{field}s-{identity(values)}.jsonl"
             files.write_lines(path, (files.json_line({field: value}) for value in values))
             self._input_files[f"{field}s"] = str(path)
         for job in self.all:
@@ -162,8 +197,8 @@ class Jobs:
             samples = sample(**arguments, plugins=self._registry, observers=filter(None, [drift]))
         run = samples.run
         scale = None if method in _BASELINES else getattr(run.plugins[0], "scale", None)
-        judge = [run.judge.digest] if run.judge else []
-        key = cells.identity(
+        judge = [run.judge.digest, run.judge.files_digest] if run.judge else []
+        key = identity(
             samples.settings, self.targets, self.contexts, *judge, plugins=run.all_plugins
         )
         return Job(method, scale, key, samples, drift, arguments)
@@ -183,3 +218,19 @@ class Jobs:
             trust_remote_code=trusted,
             plugins=self._registry,
         )
+
+
+def _replaces(new: Method, old: Method) -> bool:
+    """A method takes the place of one of its name, unless it only brings other scales."""
+    return new.name == old.name and (new.typed != old.typed or new.scales == old.scales)
+
+
+@contextmanager
+def _about_earlier_methods() -> Iterator[None]:
+    try:
+        yield
+    except GuidekitError as error:
+        raise GuidekitError(
+            f"an earlier method of this folder cannot run with these options, so give what it "
+            f"needs, or take it out of the folder's {SPEC_FILE}: {error}"
+        ) from None

@@ -1,13 +1,16 @@
 """What a metric is given and what it returns, with bootstrap intervals."""
 
 from collections.abc import Sequence
+from copy import copy
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from guidekit.evaluation.words import split_words
+from guidekit.evaluation.words import spans_among_words, split_words
+from guidekit.models.judges.base import Kind
+from guidekit.models.language import Span
 from guidekit.support.errors import GuidekitError
 
 RESAMPLES = 1000
@@ -21,7 +24,9 @@ class NoTargetsError(GuidekitError):
 class Judged:
     """Texts, with (texts, labels) arrays of their targets and of the judge's scores.
 
-    `sources` has what each text is a rewrite of, and `real` has real texts. Either may be empty.
+    A target has NaN for a free label. `kind` is the judge's. `sources` has what each text is a
+    rewrite of, and `real` has real texts. Either may be empty. `contexts` has what stood before
+    each text, and `given` the spans of its characters that a prompt or a template gave.
     """
 
     def __init__(
@@ -32,9 +37,15 @@ class Judged:
         labels: list[str],
         sources: Sequence[str] = (),
         real: Sequence[str] = (),
+        *,
+        kind: Kind = "single-label",
+        contexts: Sequence[str] = (),
+        given: Sequence[Sequence[Span]] = (),
     ) -> None:
         self.sources, self.real = list(sources), list(real)
-        self.texts, self.scores, self.labels = texts, scores, labels
+        self.texts, self.scores, self.labels, self.kind = texts, scores, labels, kind
+        self.contexts = list(contexts) or [""] * len(texts)
+        self.given = list(given) or [()] * len(texts)
         self.has_targets = targets is not None
         self._targets = targets
 
@@ -49,6 +60,14 @@ class Judged:
     def words(self) -> list[list[str]]:
         """Each text's words, without punctuation, and without the UNK of word-level models."""
         return [split_words(text) for text in self.texts]
+
+    def without_punctuation(self) -> "Judged":
+        """The same with only the words of each text and context, a space apart."""
+        bare = copy(self)
+        bare.texts = [" ".join(words) for words in self.words]
+        bare.contexts = [" ".join(split_words(context)) for context in self.contexts]
+        bare.given = list(map(spans_among_words, self.texts, self.given))
+        return bare
 
 
 class Measure:

@@ -2,24 +2,21 @@
 
 import platform
 from importlib.metadata import version
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from torch import nn
 
 from guidekit import __version__
+from guidekit.evaluation.jobs import Job, Jobs
+from guidekit.evaluation.keys import weights_digests
 from guidekit.evaluation.scoring import Scorer
 from guidekit.evaluation.spec import Spec
-from guidekit.models.weights import digest_of
 from guidekit.plugin.base import Plugin
 from guidekit.plugin.registry import Registry
 from guidekit.sampling.record import file_digests
 
-if TYPE_CHECKING:
-    from guidekit.evaluation.jobs import Job, Jobs
 
-
-def describe(wanted: Spec, jobs: "Jobs", scorer: Scorer, registry: Registry) -> dict[str, Any]:
+def describe(wanted: Spec, jobs: Jobs, scorer: Scorer, registry: Registry) -> dict[str, Any]:
     """As JSON values. `methods` is in the order of the comparison's cells."""
     shared = wanted.shared
     judges = [scorer.judge] if jobs.judge is scorer.judge else [scorer.judge, jobs.judge]
@@ -51,12 +48,7 @@ def environment(device: torch.device) -> dict[str, str]:
     }
 
 
-def weights_digest(value: object) -> str | None:
-    """The digest of a plugin's attribute, if it is a network, a model or a judge."""
-    return digest_of(value) if isinstance(value, nn.Module) else getattr(value, "digest", None)
-
-
-def _method(job: "Job", registry: Registry) -> dict[str, Any]:
+def _method(job: Job, registry: Registry) -> dict[str, Any]:
     """The settings have their defaults filled in, and leave out those that all rows share."""
     run = job.samples.run
     settings = {
@@ -79,11 +71,10 @@ def _plugin(plugin: Plugin, registry: Registry) -> dict[str, Any]:
     """`weights` has a digest for each network that it holds, by the attribute's name."""
     origin = registry.origins.get(type(plugin))
     package = None if origin in registry.files else origin
-    digests = {name: weights_digest(value) for name, value in vars(plugin).items()}
     return {
         "name": plugin.name,
         "origin": origin,
         "version": version(package) if package else None,
         "options": {k: list(v) if isinstance(v, tuple) else v for k, v in plugin.values().items()},
-        "weights": {name: str(digest) for name, digest in digests.items() if digest},
+        "weights": weights_digests(plugin),
     }

@@ -1,18 +1,39 @@
-"""The spec file and the command that make a comparison again."""
+"""The spec file and the command that make a comparison again. It is its record of methods."""
 
 import json
 import shlex
 from pathlib import Path
 from typing import Any
 
-from guidekit.evaluation.spec import Method, Spec
+from guidekit.evaluation.spec import Method, Spec, read_method
 from guidekit.plugin.base import Metric
 from guidekit.support import files
+from guidekit.support.errors import GuidekitError
 
 SPEC_FILE = "repeat.toml"
 
 
-def write_repeat(folder: Path, wanted: Spec, n: int, metrics: list[Metric]) -> dict[str, str]:
+def earlier_methods(folder: Path, wanted: Spec) -> list[Method]:
+    """The methods of the comparison that the folder holds. No file can grant trust in code."""
+    path = folder / SPEC_FILE
+    if not path.is_file():
+        return []
+    entries = files.as_list(files.read_toml(path).get("methods", ()))
+    methods = [read_method(entry, [], str(path)) for entry in entries]
+    typed = {method.typed for method in wanted.methods}
+    for method in methods:
+        is_trusted = wanted.shared.trust_remote_code or method.typed in typed
+        if method.arguments.get("trust_remote_code") and not is_trusted:
+            raise GuidekitError(
+                f"the method {method.name} in {path} runs a repository's code; "
+                "give it again, or --trust-remote-code"
+            )
+    return methods
+
+
+def write_repeat(
+    folder: Path, wanted: Spec, methods: list[Method], n: int, metrics: list[Metric]
+) -> dict[str, str]:
     """Write the spec file, and return its text with the command that runs it."""
     values = wanted.shared.values() | wanted.reading.given()
     values |= {"n": n, "metrics": [str(metric) for metric in metrics], "plugins": wanted.plugins}
@@ -22,7 +43,7 @@ def write_repeat(folder: Path, wanted: Spec, n: int, metrics: list[Metric]) -> d
     trust = ["--trust-remote-code"] if values.pop("trust_remote_code") else []
 
     text = _toml(values)
-    for method in wanted.methods:
+    for method in methods:
         text += "\n[[methods]]\n" + _toml(_entry(method))
     files.write_text(folder / SPEC_FILE, text)
     command = ["guidekit", "compare", str(folder / SPEC_FILE), *trust, "-o", "again"]

@@ -29,7 +29,7 @@ def _summary(cell: Cell) -> dict[str, Any]:
         "method": cell.method,
         "scale": cell.scale,
         "n": len(cell.judged.texts),
-        "empty": cell.judged.texts.count(""),
+        "empty": sum(not text.strip() for text in cell.judged.texts),
         "samples": cell.file,
         "seeds": [
             {"seed": seed, "samples": own.file, "environment": own.environment}

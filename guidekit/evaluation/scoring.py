@@ -1,13 +1,14 @@
 """A judge and metrics, loaded once, that score any number of sets of texts."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 
 from guidekit.evaluation.measure import Judged, Measure, NoTargetsError
 from guidekit.models.judges.base import Judge
+from guidekit.models.language import Span
 from guidekit.plugin.about import About
 from guidekit.plugin.base import Metric
 from guidekit.plugin.registry import Registry, Spec
@@ -16,6 +17,17 @@ from guidekit.support.files import as_list
 
 MOST_ROWS = 100_000
 _NEEDS = {"sources": "rewritten texts, each with its source", "real": "real texts; give --corpus"}
+
+
+@dataclass(frozen=True)
+class Texts:
+    """What is scored, with the fields of `Judged`. `targets` follow the judge's labels."""
+
+    texts: list[str]
+    targets: list[list[float]] | None = None
+    sources: Sequence[str] = ()
+    contexts: Sequence[str] = ()
+    given: Sequence[Sequence[Span]] = ()
 
 
 class Scorer:
@@ -28,9 +40,9 @@ class Scorer:
         self, judge: Judge, metrics: Spec | Iterable[Spec], registry: Registry, device: str
     ) -> None:
         named = as_list(metrics)
-        self._were_named = bool(named)
         self._wanted = [registry.create(spec, Metric) for spec in named or registry.of_kind(Metric)]
         chosen = {metric.name for metric in self._wanted}
+        self._named = chosen if named else set()
         companions = dict.fromkeys(name for metric in self._wanted for name in metric.beside)
         self._wanted += [registry.create(name, Metric) for name in companions if name not in chosen]
         self.metrics = [metric for metric in self._wanted if not metric.needs]
@@ -40,7 +52,7 @@ class Scorer:
 
     @property
     def was_asked_for_sources(self) -> bool:
-        return self._were_named and any("sources" in metric.needs for metric in self._wanted)
+        return bool(self._named) and any("sources" in metric.needs for metric in self._wanted)
 
     def supply(self, real: Sequence[str], has_sources: bool) -> None:
         """Give the real texts to measure against, and say whether the texts are rewrites."""
@@ -50,7 +62,7 @@ class Scorer:
             missing = [need for need in metric.needs if not at_hand.get(need)]
             if not missing:
                 self.metrics.append(metric)
-            elif self._were_named:
+            elif self._named:
                 raise GuidekitError(f"{metric.name} needs {_NEEDS.get(missing[0], missing[0])}")
 
     def load_metrics(self) -> None:
@@ -61,32 +73,40 @@ class Scorer:
                     metric.load(self.device)
                 self._loaded.append(metric)
 
-    def judged(
-        self,
-        texts: Sequence[str],
-        targets: Sequence[Sequence[float]] | None,
-        sources: Sequence[str] = (),
-    ) -> Judged:
-        """`targets` are in the order of the judge's labels."""
-        scores = self.judge.score(texts).double().numpy()
-        vectors = None if targets is None else np.array(targets, float)
-        return Judged(list(texts), vectors, scores, self.judge.labels, sources, self.real)
+    def judged(self, texts: Texts, scores: np.ndarray | None = None) -> Judged:
+        """The judge reads the texts, unless their `scores` are known."""
+        if scores is None:
+            scores = self.judge.score(texts.texts).double().numpy()
+        return Judged(
+            list(texts.texts),
+            None if texts.targets is None else np.array(texts.targets, float),
+            scores,
+            self.judge.labels,
+            texts.sources,
+            self.real,
+            kind=self.judge.kind,
+            contexts=texts.contexts,
+            given=texts.given,
+        )
 
-    def measures(self, judged: Judged) -> dict[str, Measure]:
-        """A metric that reads the targets is left out where there are none."""
+    def measures(self, judged: Judged, why_no_targets: str | None = None) -> dict[str, Measure]:
+        """A metric that reads the targets is left out where there are none.
+
+        With `why_no_targets`, that is refused for a metric that was named, or if none is left.
+        """
         measures: dict[str, Measure] = {}
+        left_out = []
         for metric in self.metrics:
             if "sources" in metric.needs and not judged.sources:  # as real texts have none
                 continue
             try:
                 measures |= measured(metric, judged)
             except NoTargetsError:
-                continue
+                left_out.append(metric.name)
+        missed = [name for name in left_out if name in self._named or not measures]
+        if missed and why_no_targets:
+            raise GuidekitError(f"{listing(missed)} needs targets, and {why_no_targets}")
         return measures
-
-    def nothing_to_measure(self) -> GuidekitError:
-        names = listing(metric.name for metric in self.metrics)
-        return GuidekitError(f"the texts have no targets, and every metric needs them: {names}")
 
     def about(self, names: Iterable[str], **others: About) -> dict[str, dict[str, Any]]:
         """How each of these measures is shown, as JSON values."""

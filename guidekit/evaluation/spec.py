@@ -115,7 +115,7 @@ def read_spec(path: files.PathLike | None, given: Mapping[str, Any]) -> Spec:
         raise GuidekitError(f"{where}: no option {brief(unknown[0])}; options: {valid}")
     if not lists["methods"]:
         raise GuidekitError(f'{where}: no method is given; add one, as in --method "cfg"')
-    methods = [_method(entry, _numbers(lists["scales"]), where) for entry in lists["methods"]]
+    methods = [read_method(entry, _numbers(lists["scales"]), where) for entry in lists["methods"]]
     if sum(len(method.scales) or 1 for method in methods) > MOST_CELLS:
         raise GuidekitError(f"{where}: methods times scales is over the limit of {MOST_CELLS}")
 
@@ -172,7 +172,7 @@ def _from_file(path: Path) -> dict[str, Any]:
     }
 
 
-def _method(given: Any, scales: list[Any], where: str) -> Method:
+def read_method(given: Any, scales: list[Any], where: str) -> Method:
     table = given if isinstance(given, Mapping) else {"method": given}
     entry = _Entry.create({"scales": scales, **table}, where)
     where = f"the method {brief(entry.method)}"

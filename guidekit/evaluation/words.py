@@ -1,6 +1,10 @@
 """The words of a text, and the markers that a model's tokenizer leaves in one."""
 
+from collections.abc import Sequence
+
 import regex
+
+from guidekit.models.language import Span
 
 # Chinese and Japanese have no spaces, so each of their characters counts as a word.
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}]"
@@ -23,11 +27,26 @@ def split_words(text: str) -> list[str]:
     return [word for word in _WORD.findall(text) if word != "UNK"]
 
 
+def spans_among_words(text: str, spans: Sequence[Span]) -> list[Span]:
+    """Where the words within these spans of a text lie, once its words stand a space apart."""
+    moved, place = [], 0
+    for word in _WORD.finditer(text):
+        if word[0] == "UNK":
+            continue
+        if any(start <= word.start() and word.end() <= end for start, end in spans):
+            moved.append((max(place - 1, 0), place + len(word[0])))
+        place += len(word[0]) + 1
+    return moved
+
+
 def without_markers(text: str) -> str:
-    """The text without marks for its start, its end and padding. Unknown and masked words stay."""
+    """The text without marks for its start, its end and padding. Unknown and masked words stay.
+
+    A text that has no marks keeps its spacing too.
+    """
     spaced = " ".join(_MARKER.sub(" ", text).split())
-    words = _OUTER_MARKERS.sub("", spaced).split()
-    return " ".join(_without_bare_markers(words))
+    words = _without_bare_markers(_OUTER_MARKERS.sub("", spaced).split())
+    return text if words == text.split() else " ".join(words)
 
 
 def _without_bare_markers(words: list[str]) -> list[str]:

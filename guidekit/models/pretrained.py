@@ -77,6 +77,21 @@ def token_limit(network: Any, tokenizer: Any, most: int) -> int:
     return min(min(stated, default=_UNKNOWN_LIMIT), most)
 
 
+def folder_digest(tokenizer: Any) -> str | None:
+    """Of the config and the tokenizer files, if they came from a folder, where edits are easy."""
+    folder = Path(tokenizer.name_or_path)
+    if not tokenizer.name_or_path or not folder.is_dir():
+        return None
+    names = {
+        CONFIG,
+        "tokenizer.json",
+        "tokenizer_config.json",
+        *tokenizer.vocab_files_names.values(),
+    }
+    contents = [(folder / name).read_bytes() for name in sorted(names) if (folder / name).is_file()]
+    return hashlib.sha256(b"".join(contents)).hexdigest()[:16]
+
+
 def scorer_digest(network: Any, tokenizer: Any, *settings: object) -> str:
     """Changes with the weights, the vocabulary and the settings, as the scores do."""
     parts = [digest_of(network), sorted(tokenizer.get_vocab().items()), settings]

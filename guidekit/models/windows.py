@@ -13,11 +13,15 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Window:
-    """A part of text number `text`. `scored` counts the tokens that it answers for."""
+    """A part of text number `text`. `scored` counts the tokens that it answers for.
+
+    Those of a sliding window are its last, and begin at the text's token number `first`.
+    """
 
     text: int
     inputs: dict[str, list[int]]
     scored: int
+    first: int = 0
 
     @property
     def ids(self) -> list[int]:
@@ -79,7 +83,7 @@ def sliding_windows(text: int, ids: list[int], limit: int) -> Iterator[Window]:
     """
     done, stop = 1, min(len(ids), limit + 1)
     while done < len(ids):
-        yield Window(text, {"input_ids": ids[max(0, stop - limit - 1) : stop]}, stop - done)
+        yield Window(text, {"input_ids": ids[max(0, stop - limit - 1) : stop]}, stop - done, done)
         done, stop = stop, min(len(ids), stop + max(1, limit // 2))
 
 

@@ -26,6 +26,7 @@ def render_page(results: dict[str, Any], cells: list[Cell], figures: list[Pictur
     environment.filters["base64"] = lambda content: b64encode(content).decode()
     environment.filters["options"] = _options
     environment.filters["top_labels"] = _top_labels
+    environment.filters["target"] = _target
     headline = tables.headline_names(results)
     others = [name for name in results["about"] if name not in headline]
     generated = [cell for cell in cells if cell.file]
@@ -58,6 +59,15 @@ def _options(values: dict[str, Any]) -> str:
     return ", ".join(f"{name}={value}" for name, value in typed.items())
 
 
-def _top_labels(vector: np.ndarray, labels: list[str], most: int) -> str:
-    places = [place for place in (-vector).argsort()[:most] if vector[place] >= _LEAST_SHOWN]
-    return ", ".join(f"{labels[place]} {vector[place]:.2f}" for place in places)
+def _target(vector: np.ndarray, labels: list[str], most: int) -> str:
+    """Where some labels are free, a weight of 0 is part of what was asked for."""
+    only_avoids = np.nanmax(vector) < _LEAST_SHOWN
+    least = 0 if only_avoids or np.isnan(vector).any() else _LEAST_SHOWN
+    return _top_labels(vector, labels, most, least)
+
+
+def _top_labels(
+    vector: np.ndarray, labels: list[str], most: int, least: float = _LEAST_SHOWN
+) -> str:
+    places = [place for place in (-vector).argsort()[:most] if vector[place] >= least]
+    return ", ".join(f"{labels[place]} {vector[place]:.2f}" for place in places) or "no label"

@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from guidekit.models.judges.base import Judge
+from guidekit.models.model import Model
 from guidekit.plugin.base import Plugin
+from guidekit.plugin.digests import code_digest
 from guidekit.plugin.registry import Registry
 from guidekit.support.errors import GuidekitError
 
@@ -69,9 +71,29 @@ def file_digests(*sources: Any) -> dict[str, str]:
 
 
 def plugin_digests(plugins: Sequence[Plugin], registry: Registry) -> dict[str, str]:
-    """A hash of each file that one of these plugins came from."""
+    """A hash of the code of each plugin that is not built in, and of the models that they hold."""
     origins = {registry.origins.get(type(plugin)) for plugin in plugins}
-    return file_digests(*(file for file in registry.files if file in origins))
+    digests = file_digests(*(file for file in registry.files if file in origins))
+    for plugin in plugins:
+        if registry.origins.get(type(plugin), "guidekit") != "guidekit":
+            digests[f"the plugin {plugin.name}, or a module that it imports,"] = code_digest(plugin)
+        for value in vars(plugin).values():
+            digests |= _held_digests(value)
+    return digests
+
+
+def _held_digests(value: object) -> dict[str, str]:
+    """A function has no lasting digest, and is refused as unrecorded."""
+    if isinstance(value, Judge) and value.arguments:
+        name = f"the judge {value.name}"
+    elif isinstance(value, Model):
+        name = value.name
+    else:
+        return {}
+    digests = {name: value.digest}
+    if value.files_digest:
+        digests[f"the config or the tokenizer of {value.name}"] = value.files_digest
+    return digests
 
 
 def revisions(plugins: Sequence[Plugin]) -> dict[str, str]:

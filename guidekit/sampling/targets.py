@@ -7,7 +7,7 @@ from guidekit.models.judges.base import Judge
 from guidekit.models.model import Model
 from guidekit.models.statistics import clear_targets
 from guidekit.support.errors import GuidekitError
-from guidekit.support.labels import as_vector, label_key, parse_target
+from guidekit.support.labels import label_key, named_weights, parse_target
 
 
 @dataclass(frozen=True)
@@ -22,10 +22,13 @@ class TargetLabels:
         """The model's if they fit this target, and else the judge's."""
         if judge is None or _fits(target, model.labels):
             return cls(model)
-        if _fits(target, judge.labels):
+        either = {label_key(name): name for name in [*judge.target_names, *model.labels]}
+        where_either = f"{where}, for the judge {judge.name} or the model"
+        named = named_weights(target, list(either.values()), where_either)
+        if all(map(judge.knows, named)):
             return cls(model, judge)
-        either = list({label_key(name): name for name in [*judge.labels, *model.labels]}.values())
-        parse_target(target, either, f"{where}, for the judge {judge.name} or the model")
+        if named.keys() <= set(model.labels):
+            return cls(model)  # which says what is wrong with the weights
         raise GuidekitError(f"{where}: it mixes labels of the judge {judge.name} and of the model")
 
     @classmethod
@@ -33,8 +36,7 @@ class TargetLabels:
         """The model's, unless there is a judge that cannot score them."""
         if judge is None:
             return cls(model)
-        known = {label_key(label) for label in judge.labels}
-        is_scored = model.labels and all(label_key(label) in known for label in model.labels)
+        is_scored = model.labels and all(map(judge.knows, model.labels))
         return cls(model) if is_scored else cls(model, judge)
 
     @property
@@ -42,15 +44,13 @@ class TargetLabels:
         return (self.judge or self.model).labels
 
     def parse(self, target: Any, where: str) -> str | list[float]:
-        """The label of a bare name, or a vector of weights."""
+        """The label of a model's bare name, or a vector of weights with NaN for a free label."""
         if self.judge:
-            return parse_target(target, self.names, f"{where}, for the judge {self.judge.name}")
+            return self.judge.target_vector(target, f"{where}, for the judge {self.judge.name}")
         return self.model.parse_target(target, where)
 
     def vectors_for(self, label: str, unit: str | None) -> list[list[float]]:
-        """What a bare label stands for."""
-        if self.judge:
-            return [as_vector({label: 1}, self.names, "the target")]
+        """What a bare label of the model stands for."""
         return clear_targets(self.model.statistics, self.names, label, unit)
 
 

@@ -9,6 +9,9 @@ from typing import Any
 
 from guidekit.support.errors import GuidekitError, brief, listing
 
+NONE = "none"  # the class of a text that has none of a judge's labels
+ROUNDING = 1e-3  # probabilities that miss a sum of 1 by less than this leave nothing for it
+
 
 @lru_cache(maxsize=4096)
 def label_key(name: str) -> str:
@@ -91,15 +94,39 @@ def as_vector(weights: Any, labels: Sequence[str], where: str) -> list[float]:
 
 def parse_target(target: Any, labels: Sequence[str], where: str) -> str | list[float]:
     """The label of a bare name, or the vector of weights: a mapping, or `joy=0.7,sadness=0.3`."""
-    if not isinstance(target, str):
-        return as_vector(target, labels, where)
-    is_label = label_key(target) in map(label_key, labels)
-    if is_label or not re.search("[=,/]", target):
+    if is_bare_name(target, labels):
         return labels[label_index(target, labels, where)]
-    pairs = [_name_and_weight(item) for item in re.split("[,/]", target) if item.strip()]
-    if repeated_name(name for name, _ in pairs) is not None:
-        raise GuidekitError(f"{where}: a label is given twice in {brief(target)}")
-    return as_vector(dict(pairs), labels, where)
+    weights = named_weights(target, labels, where)
+    if not any(weights.values()):
+        raise GuidekitError(
+            f"{where}: the weights of the labels must have a finite sum above 0; "
+            "to steer away from a label, give --guidance reward and a --judge that has it"
+        )
+    return as_vector(weights, labels, where)
+
+
+def is_bare_name(target: Any, labels: Sequence[str]) -> bool:
+    if not isinstance(target, str):
+        return False
+    return label_key(target) in map(label_key, labels) or not re.search("[=,/]", target)
+
+
+def named_weights(target: Any, labels: Sequence[str], where: str) -> dict[str, float]:
+    """The weights that a target gives, not normalised, under the names that `labels` has."""
+    if is_bare_name(target, labels):
+        target = {target: 1}
+    elif isinstance(target, str):
+        pairs = [_name_and_weight(item) for item in re.split("[,/]", target) if item.strip()]
+        if repeated_name(name for name, _ in pairs) is not None:
+            raise GuidekitError(f"{where}: a label is given twice in {brief(target)}")
+        target = dict(pairs)
+    weights: dict[str, float] = {}
+    for name, weight in checked_weights(target, where).items():
+        label = labels[label_index(name, labels, where)]
+        weights[label] = weights.get(label, 0.0) + weight
+    if not weights:
+        raise GuidekitError(f"{where}: it names no label; labels: {listing(labels)}")
+    return weights
 
 
 def _name_and_weight(item: str) -> tuple[str, str]:
@@ -120,5 +147,9 @@ def by_name(labels: Sequence[str], vector: Sequence[float]) -> dict[str, float] 
 
 
 def target_title(target: Mapping[str, float]) -> str:
-    """A target in a word, for a terminal."""
-    return max(target, key=target.__getitem__)
+    """A target in a word or two: its top label, the labels to have, or else those to avoid."""
+    top = max(target, key=target.__getitem__)
+    if abs(sum(target.values()) - 1) < ROUNDING:
+        return top
+    wanted = [label for label, weight in target.items() if weight >= 0.5]
+    return "+".join(wanted) or "not " + "/".join(target)

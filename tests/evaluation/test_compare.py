@@ -11,13 +11,14 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import guidekit
-from guidekit.evaluation import cells
+from guidekit.evaluation import cache, cells
 from guidekit.evaluation.drift import distance
 from guidekit.evaluation.measure import Judged, Measure
 from guidekit.evaluation.results import summarise
 from guidekit.evaluation.spec import read_spec
 from guidekit.models.weights import digest_of
 from guidekit.report.tables import difference_rows, headline_names
+from stand_ins import edit_config
 
 
 @pytest.fixture
@@ -64,7 +65,7 @@ def test_a_stopped_comparison_keeps_its_cells_and_an_edited_plugin_is_run_again(
     cli, command, monkeypatch
 ):
     cli("new-plugin", "tilt")
-    plugin, scored, seen = Path("tilt/guidekit_tilt.py"), cells.scored, []
+    plugin, scored, seen = Path("tilt/guidekit_tilt.py"), cache.scored, []
     command = (*command, "--method", "tilt", "--method", "apg", "--plugin", plugin)
 
     def stopping(*arguments):
@@ -76,7 +77,7 @@ def test_a_stopped_comparison_keeps_its_cells_and_an_edited_plugin_is_run_again(
     def written():
         return {path.name: path.stat().st_mtime_ns for path in Path("out/samples").iterdir()}
 
-    monkeypatch.setattr(cells, "scored", stopping)
+    monkeypatch.setattr(cache, "scored", stopping)
     cli.refuses("interrupted", *command)
     before = written()
     cli(*command)
@@ -144,7 +145,7 @@ def test_a_model_with_no_labels_is_compared_on_its_contexts(cli, networks, score
     contexts = [f"The moon, number {i}." for i in range(33)]
     Path("c.jsonl").write_text("".join(json.dumps({"context": x}) + "\n" for x in contexts))
     shared = ("--model", networks.bert, "--contexts", "c.jsonl", "--length", 4, "--corpus", toy.csv)
-    scoring = ("--judge", scorers.toy, *(f"--metric={metric}" for metric in scorers.metrics))
+    scoring = ("--judge", scorers.toy, *(f"--metric={metric}" for metric in scorers.metrics[1:]))
     methods = ['negative:context="No, never" --order left', "cfg --block 2 --context 'A pan.'"]
     table = cli(
         "compare", *shared, *scoring, *(f"--method={m}" for m in methods), "-o", "out"
@@ -158,8 +159,8 @@ def test_a_model_with_no_labels_is_compared_on_its_contexts(cli, networks, score
     assert [sample.text for sample in again] == [row["text"] for row in rows]
     assert "after “The moon, number 0.”" in Path("out/report.html").read_text(encoding="utf-8")
 
-    only_control = ("--judge", scorers.toy, "--metric", "control", "--method", "cfg", "-o", "other")
-    cli.refuses("every metric needs them: control", "compare", *shared, *only_control)
+    with_control = (*scoring, "--metric", "control", "--method", "cfg", "-o", "other")
+    cli.refuses("control needs targets", "compare", *shared, *with_control)
 
 
 @pytest.mark.usefixtures("no_figures")
@@ -316,3 +317,76 @@ def test_a_seed_that_is_given_replaces_the_seeds_of_the_file():
     Path("spec.toml").write_text("methods = ['cfg']\nseeds = [4, 2, 4]\n")
     assert read_spec("spec.toml", {}).seeds == [4, 2]
     assert read_spec("spec.toml", {"seed": "7"}).seeds == [7]
+
+
+@pytest.fixture
+def compare(toy, scorers, no_figures):
+    options = {"model": toy.model, "judge": scorers.toy, "n": 2, "steps": 2, "metrics": "control"}
+    return lambda **more: guidekit.compare(output="out", **options | more)
+
+
+def names(results):
+    return [cell["name"] for cell in results["cells"][2:]]
+
+
+def test_a_second_comparison_keeps_the_earlier_methods_and_scales(compare):
+    first = compare(methods="cfg", scales=[2])
+    assert names(compare(methods="apg", scales=[3])) == ["cfg @ 2", "apg @ 3"]
+    third = compare(methods="cfg", scales=[4])
+    assert names(third) == ["cfg @ 2", "cfg @ 4", "apg @ 3"]
+    assert third["cells"][2] == first["cells"][2]  # with its seconds, so it was not made again
+    assert len(list(Path("out/samples").iterdir())) == 5
+    assert names(guidekit.compare("out/repeat.toml", output="again")) == names(third)
+
+
+def test_a_folder_grants_no_trust_in_code(compare):
+    compare(methods="cfg --trust-remote-code")
+    with pytest.raises(guidekit.GuidekitError, match="give it again, or --trust-remote-code"):
+        compare(methods="apg")
+
+
+def test_a_change_to_a_module_that_a_plugin_imports_makes_its_rows_afresh(compare):
+    Path("mine.py").write_text(
+        "import guidekit\n"
+        "class Mine(guidekit.Guidance):\n"
+        "    def edit_state(self, state):\n"
+        "        import helper\n"
+        "        return state * helper.FACTOR\n"
+        "def guidance_methods(): return [Mine]\n"
+    )
+    Path("helper.py").write_text("from parts.deep import FACTOR\n")
+    Path("parts").mkdir()
+
+    def rows(factor):
+        Path("parts/deep.py").write_text(f"FACTOR = {factor}\n")
+        results = compare(methods="mine", plugins="mine.py")
+        return read_rows(Path("out", results["cells"][2]["samples"]))
+
+    before, after = rows(1), rows(-9)
+    assert [row["text"] for row in before] != [row["text"] for row in after]
+    with pytest.raises(guidekit.GuidekitError, match="a module that it imports, has changed"):
+        guidekit.sample(**before[0]["settings"]["arguments"])
+    with pytest.raises(
+        guidekit.GuidekitError, match=r"an earlier method.*no guidance method 'mine'"
+    ):
+        compare(methods="cfg")
+
+
+def test_a_change_to_a_local_judges_config_makes_rows_and_scores_afresh(compare, scorers):
+    shutil.copytree(scorers.toy, "judge")
+    before = compare(methods="reward:k=2", judge="judge")["cells"]
+    edit_config(Path("judge"), layer_norm_epsilon=10.0)
+    after = compare(methods="reward:k=2", judge="judge")["cells"]
+    assert before[0]["measures"]["mse"] != after[0]["measures"]["mse"]
+    assert before[2]["samples"] != after[2]["samples"]
+    (row, _) = read_rows(Path("out", before[2]["samples"]))
+    with pytest.raises(guidekit.GuidekitError, match="tokenizer of judge has changed"):
+        guidekit.sample(**row["settings"]["arguments"])
+
+
+def test_a_judge_that_steers_and_scores_is_known_under_any_name(compare, scorers):
+    shutil.copytree(scorers.toy, "copy")
+    methods = ["reward:k=2,judge=copy/", f"reward:k=2,judge={scorers.emotions},target=joy"]
+    results = compare(methods=methods, labels="space=space,kitchen=kitchen")
+    (note,) = results["settings"]["notes"]
+    assert note.startswith("reward:k=2,judge=copy/ steers by the judge that scores it")

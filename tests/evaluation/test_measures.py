@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+import guidekit
 from guidekit import Judged, Measure
 from guidekit.evaluation.measure import estimate
 from guidekit_plugins.metrics.control import Control
@@ -110,3 +111,24 @@ def test_eval_names_the_file_and_the_row(cli, evaluate, row, message):
 
 def test_eval_refuses_a_file_with_no_rows(cli, evaluate):
     cli.refuses("in.jsonl has no rows", *evaluate())
+
+
+def test_a_metric_that_was_named_is_not_left_out(cli, evaluate):
+    cli.refuses("control needs targets, and these texts have none", *evaluate({"text": "A b."}))
+
+
+@pytest.mark.parametrize("corpus_encoding", ["utf-16", "utf-8"])
+def test_the_corpus_is_read_in_the_texts_encoding_or_in_utf_8(scorers, corpus_encoding):
+    Path("e.csv").write_text("text,id\nA pan.,1\n", encoding="utf-16")
+    Path("real.csv").write_text("text,id\nZoë ran.,1\n", encoding=corpus_encoding)
+    seen = []
+
+    class Noting(Variety):
+        def measure(self, judged):
+            seen.extend([*judged.texts, *judged.real])
+            return super().measure(judged)
+
+    guidekit.evaluate(
+        "e.csv", judge=scorers.toy, metrics=Noting(), encoding="utf-16", corpus="real.csv"
+    )
+    assert seen == ["A pan.", "Zoë ran."]

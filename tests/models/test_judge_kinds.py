@@ -49,11 +49,11 @@ def test_an_entailment_model_scores_classes_in_plain_words(entailment):
     folder, probability = entailment
     judge = guidekit.load_judge(folder, labels="food,the sky is near.")
     hypotheses = ["This text is about food.", "the sky is near."]
-    found = np.array([[odds(probability(text, h)) for h in hypotheses] for text in TEXTS])
-    assert judge.score(TEXTS).numpy() == pytest.approx(found / found.sum(1)[:, None], abs=1e-4)
-    assert judge.reward(TEXTS, torch.eye(2)).numpy() == pytest.approx(
-        np.log(found.diagonal()), abs=1e-3
-    )
+    found = np.array([[probability(text, h) for h in hypotheses] for text in TEXTS])
+    assert judge.score(TEXTS).numpy() == pytest.approx(found, abs=1e-4)
+    targets = torch.tensor([judge.target_vector(t, "") for t in ("food", "the sky is near.=0")])
+    expected = np.log(odds(found.diagonal())) * [1, -1]
+    assert judge.reward(TEXTS, targets).numpy() == pytest.approx(expected, abs=1e-3)
 
 
 def test_every_window_of_a_long_text_keeps_the_hypothesis(entailment):
@@ -61,14 +61,13 @@ def test_every_window_of_a_long_text_keeps_the_hypothesis(entailment):
     judge = guidekit.load_judge(folder, labels="food,sky")
     halves = ["the soup " * 4, "the moon " * 4]
     mean = np.mean([probability(half, "This text is about food.") for half in halves])
-    reward = judge.reward(["".join(halves)], torch.tensor([[1.0, 0]]))
+    reward = judge.reward(["".join(halves)], torch.tensor([[1.0, math.nan]]))
     assert reward.item() == pytest.approx(math.log(odds(mean)), abs=1e-3)
 
 
-def test_an_entailment_model_needs_two_short_classes(entailment):
-    for labels, words in [("food", "two classes"), ("food," + "sky " * 9, "too long")]:
-        with pytest.raises(GuidekitError, match=words):
-            guidekit.load_judge(entailment[0], labels=labels)
+def test_an_entailment_model_needs_short_classes(entailment):
+    with pytest.raises(GuidekitError, match="too long"):
+        guidekit.load_judge(entailment[0], labels="food," + "sky " * 9)
 
 
 def test_the_reward_is_log_odds_and_a_mix_is_best_met_exactly():
@@ -83,7 +82,7 @@ def test_labels_can_be_sums_of_outputs(scorers):
     sad, joy, anger, _ = guidekit.load_judge(scorers.emotions).score(TEXTS).T
     merged = guidekit.load_judge(scorers.emotions, labels="bad=Anger+sadness,good=joy")
     assert merged.labels == ["bad", "good"]
-    assert torch.allclose(merged.score(TEXTS)[:, 1], joy / (sad + joy + anger))
+    assert torch.allclose(merged.score(TEXTS), torch.stack([anger + sad, joy], 1))
     with pytest.raises(GuidekitError, match="'joy' is in two sums"):
         guidekit.load_judge(scorers.emotions, labels="a=joy,b=joy+anger")
 
@@ -113,6 +112,7 @@ def test_label_and_eval_take_a_function():
         (lambda texts: [[1, 2]] * len(texts), "a,b,c", "a number for each of"),
         (lambda texts: ["good"] * len(texts), None, "a number for each of"),
         (lambda texts: [[1, -2]] * len(texts), "a,b", "below 0"),
+        (lambda texts: [[0.1, 0.1], [1.1, 0.1]], "a,b", "divide each text's weights"),
         (lambda texts: [math.nan] * len(texts), None, "NaN"),
         (lambda texts: 1 / 0, None, "ZeroDivisionError"),
     ],

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -70,10 +71,12 @@ def pipeline_scores(hf, folder, texts):
     return torch.tensor([[x["score"] for x in row] for row in rows])
 
 
-def test_a_multi_label_judge_gives_its_sigmoids_over_their_sum(hf, judge):
-    folder = judge("abc", problem_type="multi_label_classification")
-    sigmoids = pipeline_scores(hf, folder, TEXTS)
-    expected = sigmoids / sigmoids.sum(1, keepdim=True)
+@pytest.mark.parametrize(
+    ("labels", "problem"), [("abc", "multi_label_classification"), ("a", None)]
+)
+def test_a_multi_label_judge_equals_the_pipeline(hf, judge, labels, problem):
+    folder = judge(labels, problem_type=problem)
+    expected = pipeline_scores(hf, folder, TEXTS)
     torch.testing.assert_close(guidekit.load_judge(folder, device="cpu").score(TEXTS), expected)
 
 
@@ -98,7 +101,6 @@ def test_a_long_text_gets_the_mean_of_its_windows(hf, judge):
     ("config", "message"),
     [
         ({"problem_type": "regression"}, "regression"),
-        ({"labels": ["score"]}, "one output"),
         ({"labels": ["joy", "Joy"]}, "two of its outputs are named 'Joy'.*--labels"),
         ({"vocab_size": 5}, "its tokenizer has 8 tokens"),
     ],
@@ -224,9 +226,9 @@ def test_eval_takes_targets_in_every_row_or_in_none(evaluate, monkeypatch):
         evaluate("a.jsonl", '{"text": "day"}\n{"text": "day", "target": "joy"}')
     judged, seen = Scorer.judged, []
 
-    def noting(scorer, texts, targets, sources):
-        seen.append(targets)
-        return judged(scorer, texts, [[1, 0]] * len(texts))
+    def noting(scorer, texts):
+        seen.append(texts.targets)
+        return judged(scorer, replace(texts, targets=[[1, 0]] * len(texts.texts)))
 
     monkeypatch.setattr(Scorer, "judged", noting)
     evaluate("a.jsonl", '{"text": "day", "target": null, "seed": 0}\n{"text": "night"}')

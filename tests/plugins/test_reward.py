@@ -57,6 +57,44 @@ def test_it_steers_toward_a_label_that_only_the_judge_has(name, request):
     assert not any(conditions)
 
 
+@pytest.mark.parametrize("guidance", ["reward", "particles:k=16,every=0"])
+@pytest.mark.parametrize(
+    ("judge", "target"),
+    [
+        (outcome, "good=0"),
+        (guidekit.load_judge(outcome, multi_label=True), "good=0"),
+        (guidekit.load_judge(outcome, labels="good=good"), "good=0"),
+        (wins, "score=0"),
+    ],
+)
+def test_a_weight_of_0_steers_away_with_any_judge(exact_masked, guidance, judge, target):
+    options = {"model": exact_masked, "judge": judge, "n": 60}
+    samples = list(guidekit.sample(target, guidance=guidance, **options))
+    assert sum("won" in text for text in texts_of(target, guidance="none", **options)) > 12
+    assert sum("won" in sample.text for sample in samples) <= 1
+    assert samples[0].target == {target.removesuffix("=0"): 0}
+
+
+def test_a_method_can_steer_away_by_a_judge_of_its_own(networks, scorers):
+    guidance = f"reward:k=2,judge={scorers.emotions},target=joy=0"
+    (sample,) = guidekit.sample(model=networks.bert, guidance=guidance, n=1, length=2)
+    assert sample.target == {"joy": 0}
+
+
+def test_continuous_candidates_are_read_at_their_own_level(exact, monkeypatch):
+    levels, predict = [], exact.predict
+
+    def noting(query):
+        levels.append(query.level)
+        return predict(query)
+
+    monkeypatch.setattr(exact, "predict", noting)
+    samples = guidekit.sample(model=exact, guidance="reward:k=2", judge=wins, n=1, steps=2)
+    list(samples)
+    first, second, _ = samples.run.levels
+    assert levels == [first, second, second, second]  # a step, its two candidates, the last step
+
+
 def test_it_stacks_on_cfg_and_rests_where_the_mask_says(exact_masked):
     calls = []
 
@@ -97,10 +135,15 @@ def test_with_no_target_the_judges_labels_take_turns(exact_masked):
     [
         ("flat", {"guidance": "cfg"}, "cfg cannot steer .*that can: particles, reward"),
         ("glad", {"guidance": "cfg"}, "cfg cannot steer by the judge outcome"),
-        ("odd", {"guidance": "reward"}, "no label 'odd'; labels: good, bad, flat, glad, sad"),
+        ("odd", {"guidance": "reward"}, "no label 'odd'; labels: good, bad, flat, none, glad, sad"),
         ("good,glad", {"guidance": "reward"}, "mixes labels"),
         ("glad", {"guidance": "reward"}, "its labels are not the target's"),
         ("flat", {"guidance": "reward", "temperature": 0}, "all alike"),
+        ("flat", {"guidance": "reward", "top_k": 1}, "all alike"),
+        ("flat", {"guidance": "particles", "temperature": 0}, "all alike"),
+        ("flat", {"guidance": "particles:every=0", "top_k": 1}, "all alike"),
+        ("glad=0", {"guidance": "reward"}, "to steer away from a label, give"),
+        ("none=0", {"guidance": "reward"}, "needs a label"),
     ],
 )
 def test_what_cannot_be_steered_is_refused(exact_masked, target, options, words):

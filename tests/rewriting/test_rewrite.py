@@ -87,7 +87,7 @@ def test_strength_0_gives_the_text_back_and_a_lower_one_costs_less(model):
 
 def test_a_judge_chooses_the_words_and_the_candidate(exact_masked):
     def sitting(texts):
-        return [{"sits": 0.1 + ("sat" in text), "acts": 0.1 + ("won" in text)} for text in texts]
+        return [{"sits": 1 + 10 * ("sat" in t), "acts": 1 + 10 * ("won" in t)} for t in texts]
 
     options = {"model": exact_masked, "judge": sitting, "strength": 0.3, "n": 5}
     samples = guidekit.rewrite("she won today", "sits", guidance="reward", **options)

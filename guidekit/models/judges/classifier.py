@@ -24,9 +24,17 @@ class ClassifierJudge(Judge):
     labels: list[str]
     network: JudgeNetwork
 
+    def __post_init__(self) -> None:
+        self.kind = "multi-label" if self.network.multi_label else "single-label"
+        self.exhaustive = not self.network.multi_label
+
     @cached_property
     def digest(self) -> str:
         return self.network.digest(self.labels)
+
+    @cached_property
+    def source(self) -> str:
+        return self.network.digest([])
 
     def score(self, texts: Sequence[str]) -> Tensor:
         windows = even_windows(self.network.tokenizer, texts, self.network.limit)

@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from guidekit.models.judges.base import Judge, log_odds
+from guidekit.models.judges.base import Judge, separate_reward
 from guidekit.models.judges.network import JudgeNetwork
 from guidekit.models.windows import even_windows
 from guidekit.support.errors import GuidekitError, brief
@@ -27,7 +27,10 @@ def hypothesis(label: str) -> str:
 
 @dataclass
 class EntailmentJudge(Judge):
-    """A text's score for a class is how surely it entails a sentence that names the class."""
+    """A text's score for a class is the probability that it entails a sentence naming the class.
+
+    Each class is a question of its own, so a text may be of several, or of none.
+    """
 
     name: str
     labels: list[str]
@@ -35,29 +38,31 @@ class EntailmentJudge(Judge):
     output: int
 
     def __post_init__(self) -> None:
-        if len(self.labels) < 2:
-            raise GuidekitError(f"--labels needs two classes or more for the judge {self.name}")
+        self.kind = "multi-label"
         for label in self.labels:
             if len(self.network.tokenizer.encode(hypothesis(label))) > self.network.limit // 2:
                 raise GuidekitError(f"--labels: {brief(label)} is too long for {self.name}")
 
     @cached_property
     def digest(self) -> str:
-        return self.network.digest([hypothesis(label) for label in self.labels])
+        return self.network.digest([self.kind, *map(hypothesis, self.labels)])
+
+    @cached_property
+    def source(self) -> str:
+        return self.network.digest([])
 
     def score(self, texts: Sequence[str]) -> Tensor:
-        by_class = [self._log_odds(texts, label) for label in self.labels]
-        return torch.stack(by_class, -1).softmax(-1)
+        return torch.stack([self._entailed(texts, label) for label in self.labels], -1)
 
     def reward(self, texts: Sequence[str], targets: Tensor) -> Tensor:
         """Each class costs a pass, so only those that a text's target names are asked about."""
-        rewards = torch.zeros(len(texts))
-        for label, weights in zip(self.labels, targets.T, strict=True):
-            rows = weights.nonzero()[:, 0]
-            rewards[rows] += weights[rows] * self._log_odds([texts[row] for row in rows], label)
-        return rewards
+        scores = torch.zeros(len(texts), len(self.labels))
+        for column, label in enumerate(self.labels):
+            rows = (~targets[:, column].isnan()).nonzero()[:, 0]
+            scores[rows, column] = self._entailed([texts[row] for row in rows], label)
+        return separate_reward(scores, targets)
 
-    def _log_odds(self, texts: Sequence[str], label: str) -> Tensor:
+    def _entailed(self, texts: Sequence[str], label: str) -> Tensor:
         network = self.network
         windows = even_windows(network.tokenizer, texts, network.limit, hypothesis(label))
-        return log_odds(network.probabilities(windows, len(texts))[:, self.output])
+        return network.probabilities(windows, len(texts))[:, self.output]

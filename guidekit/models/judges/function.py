@@ -11,6 +11,7 @@ from torch import Tensor
 
 from guidekit.models.judges.base import Judge
 from guidekit.support.errors import GuidekitError, NonFiniteError, brief, plugin_errors
+from guidekit.support.labels import ROUNDING
 
 ScoreFunction = Callable[[list[str]], Any]
 _ONE_SCORE = "score"
@@ -20,18 +21,31 @@ class FunctionJudge(Judge):
     """The function takes a list of texts, and gives one of these for each.
 
     A number: any reward, with higher as better. Its one label is `score` unless named.
-    Weights of labels, in a dict or in the order of `labels`: each text's are made to sum to 1.
+    A number for each label, in a dict or in the order of `labels`. Fractions up to 1 are
+    probabilities. Whole numbers, and any above 1, are weights, and are made to sum to 1.
+    With `multi_label`, each number is a probability of its own.
     """
 
-    def __init__(self, function: ScoreFunction, labels: list[str]) -> None:
+    def __init__(
+        self, function: ScoreFunction, labels: list[str], multi_label: bool = False
+    ) -> None:
         self._function = function
+        self._gave_large = self._gave_fractions = False
         self.name = getattr(function, "__name__", type(function).__name__)
         self.labels = labels or self._labels_of(self._call(["A trial text."])[0])
+        if multi_label:
+            self.kind = "multi-label"
+        elif len(self.labels) == 1:
+            self.kind = "reward"
 
     @cached_property
     def digest(self) -> str:
         """Nothing shows whether a function has changed, so no stored score counts as its own."""
         return secrets.token_hex(8)
+
+    @property
+    def source(self) -> int:
+        return id(self._function)
 
     def score(self, texts: Sequence[str]) -> Tensor:
         if not texts:
@@ -39,17 +53,29 @@ class FunctionJudge(Judge):
         scores = torch.stack([self._vector(row) for row in self._call(list(texts))])
         if not scores.isfinite().all():
             raise NonFiniteError(f"the judge {self.name} gave NaN or infinity")
-        if len(self.labels) == 1:
+        if self.kind == "reward":
             return scores
         if (scores < 0).any():
             raise GuidekitError(f"the judge {self.name} gave a weight below 0; give probabilities")
-        totals = scores.sum(-1, keepdim=True)
-        return (scores / totals).where(totals > 0, 1 / len(self.labels))
+        if self.kind == "single-label":
+            return self._as_probabilities(scores)
+        if (scores > 1).any():
+            raise GuidekitError(f"the judge {self.name} gave a probability above 1")
+        return scores
 
-    def reward(self, texts: Sequence[str], targets: Tensor) -> Tensor:
-        if len(self.labels) == 1:
-            return self.score(texts)[:, 0]
-        return super().reward(texts, targets)
+    def _as_probabilities(self, scores: Tensor) -> Tensor:
+        totals = scores.sum(-1, keepdim=True)
+        are_large = (scores > 1).any(-1, keepdim=True)
+        are_weights = are_large | (scores == scores.round()).all(-1, keepdim=True)
+        # Small weights look like probabilities, so a function that gives both cannot be read.
+        self._gave_large |= bool(are_large.any())
+        self._gave_fractions |= bool((~are_weights & ((totals - 1).abs() > ROUNDING)).any())
+        if self._gave_large and self._gave_fractions:
+            raise GuidekitError(
+                f"the judge {self.name} gave one text weights above 1, and another what look like "
+                "probabilities; divide each text's weights by their sum"
+            )
+        return (scores / totals).where(are_weights & (totals > 0), scores)
 
     def _call(self, texts: list[str]) -> list[Any]:
         with plugin_errors(f"the judge {self.name}"):

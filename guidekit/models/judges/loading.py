@@ -9,6 +9,7 @@ from guidekit.models.judges.entailment import EntailmentJudge, entailment_output
 from guidekit.models.judges.function import FunctionJudge, ScoreFunction
 from guidekit.models.judges.merged import MergedJudge, are_sums
 from guidekit.models.judges.network import load_judge_network
+from guidekit.models.pretrained import folder_digest
 from guidekit.support.errors import GuidekitError
 from guidekit.support.files import PathLike
 from guidekit.support.labels import label_names
@@ -21,6 +22,7 @@ def load_judge(
     name: JudgeSource = "builtin",
     *,
     labels: Labels = None,
+    multi_label: bool = False,
     device: str = "auto",
     precision: str = "auto",
 ) -> Judge:
@@ -28,26 +30,34 @@ def load_judge(
 
     `labels` is a list or `a,b,c`. It names a classifier's outputs in order, gives an entailment
     model its classes, or adds outputs up, as in `bad=anger+sadness,good=joy`. A loaded judge is
-    given back.
+    given back. `multi_label` says of a function that a text may have several of its labels.
     """
+    if multi_label and not callable(name):
+        raise GuidekitError("multi_label is for a function; a network's config says what it is")
     given = label_names(labels, "labels") if labels else []
-    judge = _load(name, given, device, precision)
+    judge = _load(name, given, multi_label, device, precision)
     if isinstance(name, str | os.PathLike):
         judge.arguments = {"judge": os.fspath(name), "labels": given or None}
     return judge
 
 
-def _load(name: JudgeSource, labels: list[str], device: str, precision: str) -> Judge:
+def _load(
+    name: JudgeSource, labels: list[str], multi_label: bool, device: str, precision: str
+) -> Judge:
     if are_sums(labels):
-        return MergedJudge(_load(name, [], device, precision), labels)
+        return MergedJudge(_load(name, [], multi_label, device, precision), labels)
     if isinstance(name, Judge):
         if labels:
             raise GuidekitError("labels cannot rename a judge that is loaded already")
         return name
     if callable(name):
-        return FunctionJudge(name, labels)
+        return FunctionJudge(name, labels, multi_label)
 
     network = load_judge_network(str(name), device, precision)
+    judge: Judge
     if labels and (output := entailment_output(network)) is not None:
-        return EntailmentJudge(str(name), labels, network, output)
-    return ClassifierJudge(str(name), output_names(str(name), network, labels), network)
+        judge = EntailmentJudge(str(name), labels, network, output)
+    else:
+        judge = ClassifierJudge(str(name), output_names(str(name), network, labels), network)
+    judge.files_digest = folder_digest(network.tokenizer)
+    return judge

@@ -1,7 +1,7 @@
 """A judge whose labels are sums of another's, so that two judges can share their labels."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import cached_property
 
 import torch
@@ -17,7 +17,10 @@ def are_sums(labels: Sequence[str]) -> bool:
 
 
 class MergedJudge(Judge):
-    """Each of `sums` reads as `negative=anger+sadness`. A label in none of them is left out."""
+    """Each of `sums` reads as `negative=anger+sadness`. A label in none of them counts for none.
+
+    A multi-label judge's probabilities overlap and cannot be added, so a group gets its highest.
+    """
 
     def __init__(self, judge: Judge, sums: Sequence[str]) -> None:
         self._judge, self.name = judge, judge.name
@@ -29,12 +32,21 @@ class MergedJudge(Judge):
         for label, uses in zip(judge.labels, self._members.sum(1), strict=True):
             if uses > 1:
                 raise GuidekitError(f"labels: {brief(label)} is in two sums")
+        self.kind, self.files_digest = judge.kind, judge.files_digest
+        self.exhaustive = judge.exhaustive and bool(self._members.any(1).all())
 
     @cached_property
     def digest(self) -> str:
         parts = (self._judge.digest, self.labels, self._members.tolist())
-        return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+        mark = "" if self.exhaustive else "not scaled up"
+        return hashlib.sha256((repr(parts) + mark).encode()).hexdigest()[:16]
+
+    @property
+    def source(self) -> Hashable:
+        return self._judge.source
 
     def score(self, texts: Sequence[str]) -> Tensor:
-        sums = self._judge.score(texts).clamp(min=1e-30) @ self._members
-        return sums / sums.sum(-1, keepdim=True)
+        scores = self._judge.score(texts)
+        if self.kind == "multi-label":
+            return (scores[:, :, None] * self._members).amax(1)
+        return scores @ self._members

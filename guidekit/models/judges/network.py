@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import logsigmoid
 
 from guidekit.models.adapter import AdaptedEncoder
 from guidekit.models.pretrained import load_pretrained, scorer_digest, token_limit
@@ -35,7 +34,8 @@ class JudgeNetwork:
     bf16: bool = False
 
     def digest(self, labels: list[str]) -> str:
-        return scorer_digest(self.module, self.tokenizer, labels, self.limit, self.multi_label)
+        activation = self.multi_label and "sigmoid"
+        return scorer_digest(self.module, self.tokenizer, labels, self.limit, activation)
 
     @torch.no_grad()
     def probabilities(self, windows: Sequence[Window], texts: int) -> Tensor:
@@ -53,9 +53,7 @@ class JudgeNetwork:
         with autocast(device, self.bf16):
             output = self.module(**{name: value.to(device) for name, value in inputs.items()})
         logits = getattr(output, "logits", output).float()
-        if self.multi_label:
-            logits = logsigmoid(logits)  # whose softmax is each sigmoid over their sum
-        return logits.softmax(-1).cpu()
+        return (logits.sigmoid() if self.multi_label else logits.softmax(-1)).cpu()
 
 
 def load_judge_network(name: str, device: str, precision: str) -> JudgeNetwork:
@@ -92,7 +90,8 @@ def _load_classifier(name: str) -> JudgeNetwork:
         config.pad_token_id = -1  # decoders ask for one, though no batch here is padded
     labels = [str(label) for _, label in sorted(config.id2label.items())]
     limit = token_limit(network, tokenizer, _MOST_TOKENS)
-    multi_label = config.problem_type == "multi_label_classification"
+    # The rule of the `transformers` pipeline.
+    multi_label = config.problem_type == "multi_label_classification" or config.num_labels == 1
     return JudgeNetwork(network, tokenizer, labels, limit, multi_label)
 
 
@@ -102,6 +101,4 @@ def _head_fault(config: Any) -> str | None:
         return "it is a token classifier, which labels words and not texts"
     if config.problem_type == "regression":
         return "it is a regression model, whose outputs are no probabilities"
-    if config.num_labels < 2:
-        return "it has one output, not one for each label"
     return None

@@ -15,13 +15,14 @@ from guidekit import (
     load_judge,
     option,
 )
-from guidekit_plugins.methods._targets import ScorerTarget
+from guidekit_plugins.methods._targets import JudgeTarget, ScorerTarget
 
 
 class Particles(Guidance):
     """Run k rows for each text, resample them by a reward, and keep the best at the end.
 
-    The reward is −MSE to the target, by a classifier or a judge. A subclass may define another.
+    The reward is −MSE over the labels that the target names, by a classifier or a judge.
+    A subclass may define another.
     """
 
     name = "particles"
@@ -35,6 +36,8 @@ class Particles(Guidance):
     target: str | None = option(None, "its own target, in place of the text's")
 
     def start(self, run: Run) -> None:
+        if self.k > 1 and run.greedy:
+            raise GuidekitError("its rows are all alike with greedy draws, as at temperature 0")
         if self.every and run.settings.eta == 0:
             raise GuidekitError("copies never part at eta 0; raise --eta, or set every=0")
         run.ask_for_rows(self.k)
@@ -45,18 +48,25 @@ class Particles(Guidance):
         judge = load_judge(self.judge, device=str(run.model.device)) if self.judge else run.judge
         self.by_judge = judge is not None
         self.scorer: Any = judge or load_classifier(self.path, run.model)
-        self.wanted = ScorerTarget(run, self.scorer.labels, self.target)
+        self.wanted: JudgeTarget | ScorerTarget
+        if judge is None:
+            self.wanted = ScorerTarget(run, self.scorer.labels, self.target)
+        else:
+            self.wanted = JudgeTarget(run, judge, self.target)
+            if self.judge and not judge.exhaustive:
+                self.revision = 2
 
     def reward(self, step: Step, tokens: Tensor) -> Tensor:
         """One number for each row of (rows, length) tokens; higher is better."""
         step.count_pass("judge" if self.by_judge else "classifier")
-        if self.by_judge:
-            scores = self.scorer.score(step.model.decode(tokens)).to(tokens.device)
-        else:
+        targets = self.wanted.of(step)
+        if not self.by_judge:
             scores = self.scorer.clean_log_probabilities(tokens).exp()
-        if scores.shape[1] == 1:  # a function that gives one number gives the reward itself
-            return scores[:, 0]
-        return -(scores - self.wanted.of(step)).square().mean(-1)
+        elif self.scorer.kind == "reward":
+            return self.scorer.reward(step.model.decode(tokens), targets).to(tokens.device)
+        else:
+            scores = self.scorer.score(step.model.decode(tokens))
+        return -(scores - targets).square().nanmean(-1).to(tokens.device)
 
     def select(self, step: Step, prediction: Prediction, state: Tensor) -> Tensor | None:
         strength = self.scale * step.weight

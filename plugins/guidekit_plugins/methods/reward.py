@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from guidekit import Branch, Guidance, GuidekitError, Prediction, Run, Step, load_judge, option
-from guidekit_plugins.methods._targets import ScorerTarget
+from guidekit_plugins.methods._targets import JudgeTarget
 
 
 class Reward(Guidance):
@@ -24,14 +24,18 @@ class Reward(Guidance):
     target: str | None = option(None, "its own target, in place of the text's")
 
     def start(self, run: Run) -> None:
-        if run.settings.eta == 0 or run.temperature == 0:
-            raise GuidekitError("its candidates are all alike at eta 0 or temperature 0")
+        if run.settings.eta == 0 or run.greedy:
+            raise GuidekitError(
+                "its candidates are all alike at eta 0, or with greedy draws as at temperature 0"
+            )
         run.predict_everywhere()
         if run.judge and not self.judge:
             self.scorer = run.judge
         else:
             self.scorer = load_judge(self.judge or "builtin", device=str(run.model.device))
-        self.wanted = ScorerTarget(run, self.scorer.labels, self.target)
+        self.wanted = JudgeTarget(run, self.scorer, self.target)
+        if run.process == "continuous" or (self.judge and not self.scorer.exhaustive):
+            self.revision = 2
 
     def edit_state(self, step: Step, state: Tensor, prediction: Prediction) -> Tensor | None:
         strength = self.scale * step.weight
@@ -57,7 +61,7 @@ class Reward(Guidance):
     def guess(self, step: Step, state: Tensor, prediction: Prediction) -> list[str]:
         """Each row's finished text. Noise needs a pass, while masks take their likeliest tokens."""
         if step.process == "continuous":
-            prediction = step.predict(Branch(step.condition), state)
+            prediction = step.predict(Branch(step.condition), state, level=step.next_level)
         return step.model.decode(step.tokens(prediction, state))
 
     def rewards(self, step: Step, candidates: list[tuple[str, ...]]) -> Tensor:
@@ -67,7 +71,7 @@ class Reward(Guidance):
         rivals = [(row, key) for row, own in enumerate(keys) if len(set(own)) > 1 for key in own]
         if row_of := {key: row for row, key in rivals if key not in known}:
             rows, texts = list(row_of.values()), [text for _, text in row_of]
-            found = self.scorer.reward(texts, self.wanted.of(step)[rows].cpu())
+            found = self.scorer.reward(texts, self.wanted.of(step)[rows])
             known.update(zip(row_of, found.tolist(), strict=True))
             step.count_pass("judge", rows)
         return torch.tensor([[known.get(key, 0.0) for key in own] for own in keys])

@@ -6,9 +6,11 @@ import numpy as np
 
 from guidekit import About, Judged, Measure, Metric
 
+_ROUNDING = 1e-3  # by which a target's weights may miss a sum of 1
+
 
 class Control(Metric):
-    """MSE over the labels, cross-entropy −Σ target·log judged, and top-label accuracy."""
+    """MSE, cross-entropy −Σ target·log judged, and accuracy. Free labels do not count."""
 
     name = "control"
     about: ClassVar = {
@@ -25,20 +27,47 @@ class Control(Metric):
         ),
         "score": About("Score", "The mean of a judge that gives one number. Higher is better."),
         "accuracy": About(
-            "Top label", "Share of texts whose highest score is for the target's highest label."
+            "Accuracy",
+            "Share of texts whose top label is the target's, or is not one to avoid. On a "
+            "multi-label judge, each label that the target names must be on its side of 0.5.",
         ),
     }
 
     def measure(self, judged: Judged) -> dict[str, Measure]:
-        if len(judged.labels) == 1:  # a function that gives one number
+        if judged.kind == "reward":
             return {"score": Measure(judged.scores[:, 0])}
         targets, scores = judged.targets, judged.scores
-        chosen = np.take_along_axis(targets, scores.argmax(1)[:, None], 1)[:, 0]
+        fit = multi_label_fit if judged.kind == "multi-label" else single_label_fit
+        cross_entropy, hits = fit(targets, scores)
         return {
-            "mse": Measure(np.square(targets - scores).mean(1)),
-            "cross_entropy": Measure(-(targets * np.log(scores.clip(1e-12))).sum(1)),
-            "accuracy": Measure(chosen == targets.max(1)),
+            "mse": Measure(np.nanmean(np.square(targets - scores), 1)),
+            "cross_entropy": Measure(cross_entropy),
+            "accuracy": Measure(hits),
         }
+
+
+def multi_label_fit(targets: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each text's cross-entropy, and whether it is on target. Each label is a yes or a no."""
+    terms = _surprise(targets, scores) + _surprise(1 - targets, 1 - scores)
+    missed = ((targets > 0.5) & (scores <= 0.5)) | ((targets < 0.5) & (scores > 0.5))
+    return np.nansum(terms, 1), ~missed.any(1)
+
+
+def single_label_fit(targets: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The same for one label a text. What a target leaves goes to its free labels, and to none."""
+    free = np.isnan(targets)
+    rest = 1 - np.nansum(targets, 1)
+    rest[rest < _ROUNDING] = 0
+    rest_score = 1 - np.where(free, 0, scores).sum(1)
+    cross_entropy = np.nansum(_surprise(targets, scores), 1) + _surprise(rest, rest_score)
+
+    wanted = np.column_stack([np.where(free, rest[:, None], targets), rest])
+    top = np.column_stack([scores, 1 - scores.sum(1)]).argmax(1)
+    return cross_entropy, wanted[np.arange(len(top)), top] == wanted.max(1)
+
+
+def _surprise(targets: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    return -targets * np.log(scores.clip(1e-12))
 
 
 def metrics() -> list[type[Metric]]:

@@ -6,7 +6,10 @@ from guidekit import About, Judged, Measure, Metric, load_language_model, option
 
 
 class Fluency(Metric):
-    """Perplexity over all tokens: of the texts as they are, and of their words alone."""
+    """Perplexity over all tokens: of the texts as they are, and of their words alone.
+
+    A context and given words are read, and not counted.
+    """
 
     name = "fluency"
     beside = ("variety",)
@@ -26,11 +29,14 @@ class Fluency(Metric):
         self.language = load_language_model(self.model, device=device)
 
     def measure(self, judged: Judged) -> dict[str, Measure]:
-        bare = [" ".join(words) for words in judged.words]
         return {
-            "perplexity": Measure(*self.language.surprise(judged.texts), exponential=True),
-            "perplexity_words": Measure(*self.language.surprise(bare), exponential=True),
+            "perplexity": self.perplexity(judged),
+            "perplexity_words": self.perplexity(judged.without_punctuation()),
         }
+
+    def perplexity(self, judged: Judged) -> Measure:
+        totals, counts = self.language.surprise(judged.texts, judged.contexts, judged.given)
+        return Measure(totals, counts, exponential=True)
 
 
 def metrics() -> list[type[Metric]]:
