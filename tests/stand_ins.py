@@ -22,7 +22,8 @@ SIZES = {
     "num_attention_heads": 2,
     "initializer_range": 0.3,
 }
-# The class that MDLM's repository would bring: no attention mask, and a time input.
+# The class that MDLM's repository would bring: no attention mask, a time input, and no call of
+# `post_init()`. `rates` is a buffer that no checkpoint stores.
 MDLM_CODE = """
 from pathlib import Path
 
@@ -46,11 +47,11 @@ class Network(PreTrainedModel):
         self.backbone.vocab_embed = torch.nn.Embedding(config.vocab_size, 8)
         self.backbone.output_layer = torch.nn.Module()
         self.backbone.output_layer.linear = torch.nn.Linear(8, config.vocab_size)
-        self.post_init()
+        self.register_buffer("rates", torch.linspace(0.5, 1.5, 8), persistent=False)
 
     def forward(self, input_ids, timesteps, return_dict):
         x = self.backbone.vocab_embed(input_ids)
-        mixed = x.cumsum(1).sin() + x.mean(1, True)
+        mixed = (self.rates * x.cumsum(1)).sin() + x.mean(1, True)
         return MaskedLMOutput(logits=self.backbone.output_layer.linear(mixed))
 """
 LLADA_NAMES = {
@@ -86,6 +87,12 @@ def edit_config(folder, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
+def write_training_arguments(folder, **more):
+    """As dllm's `mdlm` trainer leaves them. Its `bd3lm` trainer has a `block_size` too."""
+    arguments = {"output_dir": "out", "time_epsilon": 1e-3, "right_shift_logits": False} | more
+    torch.save(SimpleNamespace(**arguments), folder / "training_args.bin")
+
+
 def write_networks(root):
     """`bert`, `roberta`, `qwen`, `dream`, `llada` and `mdlm`; `qwen2` and `llama` are causal."""
     import transformers as hf
@@ -114,6 +121,7 @@ def write_networks(root):
         chat,
         model_type="a2d-qwen3",
     )
+    write_training_arguments(root / "qwen")
     qwen2 = hf.Qwen2ForCausalLM(hf.Qwen2Config(**sizes))
     save("qwen2", qwen2, chat)
     save("dream", qwen2, chat, model_type="Dream", architectures=["DreamModel"], mask_token_id=mask)

@@ -1,8 +1,10 @@
 """Where a model's files are: in a folder, or in a repository on the Hugging Face hub."""
 
+import os
 import re
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ from guidekit.support.errors import GuidekitError, reason
 from guidekit.support.files import read_json
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\S+))?")
+_IN_THE_CACHE = re.compile(r"(?:^|/)models--(?:[^/]+?--)?([^/]+)/snapshots/[^/]+")
 _BUILTIN = {"model": "model", "classifier": "classifier", "masked classifier": "masked-classifier"}
 _STORIES = "stories"
 
@@ -28,6 +31,17 @@ class Repository:
     def revision(self) -> str | None:
         """The commit on the hub, after which the cache names its folder."""
         return self.folder.name if self.hub_id else None
+
+    @property
+    def nearest_names(self) -> list[str]:
+        """Its own name, then those of the folders above it. A hub id has no such folders.
+
+        A copy in the hub's cache is named as on the hub, and a link as both itself and its target.
+        """
+        if self.hub_id:
+            return [self.hub_id.partition("/")[2]]
+        typed, real = _names_upwards(self.folder), _names_upwards(self.folder.resolve())
+        return [f"{one} {other}" for one, other in zip_longest(typed, real, fillvalue="")]
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -81,6 +95,13 @@ def open_repository(name: str, kind: str) -> Repository:
     if not (folder / CONFIG).is_file():
         raise GuidekitError(f"{name} has no {CONFIG}; {holds}")
     return Repository(name, kind, folder)
+
+
+def _names_upwards(folder: Path) -> list[str]:
+    path = Path(os.path.normpath(folder.absolute())).as_posix()
+    if cached := _IN_THE_CACHE.search(path):
+        path = cached[1] + path[cached.end() :]
+    return path.split("/")[::-1]
 
 
 def _download(hub_id: str, file: str, revision: str | None) -> Path:

@@ -21,7 +21,7 @@ class Family(Plugin):
     abstract = True
     processes = ("masked",)
     fallback: ClassVar[bool] = False  # it yields to any other family that claims a network
-    shift: ClassVar[int] = 0  # the logits for place i stand at place i − shift
+    shift = 0  # the logits for place i stand at place i − shift
     ranks_after_temperature: ClassVar[bool] = False  # orders see what was drawn from
     pads: ClassVar[bool] = True  # the network honours an attention mask
     line_breaks: ClassVar[bool] = True  # a text that is no chat answer may hold them
@@ -66,7 +66,7 @@ class Family(Plugin):
         return tokenizer.mask_token_id if stated is None else int(stated)
 
     def start_tokens(self, source: "Source", tokenizer: Any) -> list[int]:
-        """What stands before a text that has no marker and no context before it."""
+        """What stands before a text and its context, if no marker or chat template does."""
         return []
 
     def end_tokens(self, source: "Source", tokenizer: Any, chat: bool) -> set[int]:

@@ -39,8 +39,8 @@ class HubCodec(Codec):
         self._word = self.tokenizer.decode([self.any_word])
         before, self._after = _markers(pretrained, self._word)
         self.slot = len(before)
-        self._before = before + [mask_id] * slots
-        self._start = family.start_tokens(source, pretrained)
+        # An adapter's label stands in for the start tokens, and it was trained without them.
+        self._before = before + [mask_id] * slots or family.start_tokens(source, pretrained)
         self._turn = _around_the_turn(pretrained, source.name) if self.chat else None
 
     def encode(self, text: str, after_space: bool) -> list[int]:
@@ -61,8 +61,7 @@ class HubCodec(Codec):
         if context and self._turn:
             before, between = self._turn
             return Frame(before, tokens, between)
-        before = self._before if self._before or tokens else self._start
-        return Frame(before, tokens, (), self._after)
+        return Frame(self._before, tokens, (), self._after)
 
     def starts_after_space(self, has_context: bool) -> bool:
         return has_context and not self.chat

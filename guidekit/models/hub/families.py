@@ -10,12 +10,10 @@ from guidekit.plugin.family import Family
 from guidekit.plugin.registry import Registry, Spec
 from guidekit.support.errors import GuidekitError, listing
 
-# Networks that would load and write nonsense, by a pattern in their name or type. A block-causal
-# Qwen has the config of its bidirectional twin, so only its name tells them apart.
+_BLOCK_CAUSAL = "a block-causal model, which sees only the blocks to its left"
+# Networks that would load and write nonsense, by a pattern in their name or type.
 _UNSUPPORTED = {
-    r"bd3-?lm|llada2(\.\d|1?_?moe)|(?<![a-z])sdar|fast.?dllm.?v2": (
-        "a block-causal model, which sees only the blocks to its left"
-    ),
+    r"bd3-?lm|llada2(\.\d|1?_?moe)|(?<![a-z])sdar|fast.?dllm.?v2": _BLOCK_CAUSAL,
     r"diffusion.?gemma": "DiffusionGemma, which denoises random tokens and has no mask",
 }
 _CAUSAL = "an ordinary causal language model, which sees only the tokens to its left"
@@ -33,7 +31,7 @@ def open_network(
     repository: Repository, family: Spec | None, trust_remote_code: bool, registry: Registry
 ) -> NetworkSource:
     """With the family that was asked for, or else the one that claims the network."""
-    source = Source(repository, trust_remote_code)
+    source = Source(repository, trust_remote_code, family_is_given=family is not None)
     if family is None:
         family = _claiming_family(source, registry)
     return NetworkSource(source, registry.create(family, Family))
@@ -58,7 +56,9 @@ def _claiming_family(source: Source, registry: Registry) -> str:
     if refusal := unsupported_by_name(source.name, *_clues(source)):
         raise refusal
     if claiming:
-        return min(claiming, key=lambda name: families[name].fallback)
+        family = min(claiming, key=lambda name: families[name].fallback)
+        _check_that_it_sees_the_whole_text(source, family)
+        return family
     if _is_causal(source):
         raise _refusal(source.name, _CAUSAL)
     kind = source.architecture or source.model_type or "network of no stated type"
@@ -66,6 +66,18 @@ def _claiming_family(source: Source, registry: Registry) -> str:
         f"{source.name} is a {kind}, which is no masked model that guidekit knows; "
         f"if it is one, name its --family: {listing(sorted(families))}"
     )
+
+
+def _check_that_it_sees_the_whole_text(source: Source, family: str) -> None:
+    """dllm's block-causal decoders have the configs of their bidirectional twins."""
+    block_causal = source.is_block_causal()
+    if block_causal:
+        raise _refusal(source.name, _BLOCK_CAUSAL)
+    if block_causal is None:
+        raise GuidekitError(
+            f"nothing in {source.name} tells whether it was trained as mdlm, which sees the whole "
+            f"text, or as bd3lm, which guidekit does not run; for mdlm, add --family {family}"
+        )
 
 
 def _is_causal(source: Source) -> bool:
@@ -81,10 +93,7 @@ def _is_causal(source: Source) -> bool:
 
 def _clues(source: Source) -> list[str]:
     saved_as = PurePath(str(source.config.get("_name_or_path", ""))).name
-    # The hub's cache keeps a repository's name two folders above its files.
-    parts = source.repository.folder.resolve().parts
-    cached_as = parts[-3] if parts[-2:-1] == ("snapshots",) else parts[-1]
-    return [source.model_type, source.architecture, saved_as, cached_as]
+    return [source.model_type, source.architecture, saved_as, source.own_name]
 
 
 def _refusal(name: str, what: str) -> GuidekitError:

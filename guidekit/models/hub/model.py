@@ -12,9 +12,20 @@ from guidekit.models.hub.codec import HubCodec
 from guidekit.models.hub.families import NetworkSource
 from guidekit.models.hub.network import HubNetwork
 from guidekit.models.masked import MaskedModel
+from guidekit.models.repository import Repository
 from guidekit.support.errors import GuidekitError, crash, out_of_memory
 
 _SAMPLED = 4096  # entries of each tensor that go into a digest, beside the sum of them all
+_SHAPING_FILES = (
+    "config.json",
+    "tokenizer*",
+    "vocab.*",
+    "merges.txt",
+    "*.model",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.*",
+)
 
 
 class HubModel(MaskedModel):
@@ -36,7 +47,9 @@ class HubModel(MaskedModel):
         self.max_length = family.positions(source, base) - codec.frame("").size
         self.default_length = min(family.length(codec.chat), self.max_length)
         self.layers = len(network.blocks)
-        self.ranks_after_temperature = family.ranks_after_temperature
+        # An adapter is sampled as guidekit's own models are, whatever its base.
+        self.ranks_after_temperature = family.ranks_after_temperature and not self.label_slots
+        self._files_digest = _files_digest(source.repository)
 
     @classmethod
     def load(cls, origin: NetworkSource, device: torch.device, dtype: torch.dtype) -> Self:
@@ -64,6 +77,10 @@ class HubModel(MaskedModel):
     def digest(self) -> str:
         return self.origin.source.repository.revision or _quick_digest(self.network.base)
 
+    @property
+    def files_digest(self) -> str | None:
+        return self._files_digest
+
     def save(self, folder: Path, card: str) -> None:
         raise GuidekitError(f"{self.name} has no weights of guidekit's to save")
 
@@ -75,6 +92,17 @@ class HubModel(MaskedModel):
         """The last block is left as it is, since each call puts new hooks inside it."""
         for block in self.network.blocks[:-1]:
             block.compile(dynamic=True)
+
+
+def _files_digest(repository: Repository) -> str | None:
+    """Of a folder's config, tokenizer and chat template. A commit on the hub never changes."""
+    if repository.hub_id:
+        return None
+    files = {file for pattern in _SHAPING_FILES for file in repository.folder.glob(pattern)}
+    digest = hashlib.sha256()
+    for file in sorted(filter(Path.is_file, files)):
+        digest.update(file.name.encode() + hashlib.sha256(file.read_bytes()).digest())
+    return digest.hexdigest()[:16]
 
 
 def _quick_digest(network: nn.Module) -> str:

@@ -1,30 +1,46 @@
 """A network's files, as a family plugin sees them."""
 
 import contextlib
+import logging
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from guidekit.models.hub import checkpoint, training_clues
 from guidekit.models.quiet import quiet_transformers
 from guidekit.models.repository import Repository, open_repository
-from guidekit.support.errors import GuidekitError, out_of_memory, reason
+from guidekit.support.errors import GuidekitError, listing, out_of_memory, reason
+
+_log = logging.getLogger(__name__)
 
 # The first of these that a repository's `auto_map` lists is the class with the output layer.
 _AUTO_CLASSES = ("AutoModelForMaskedLM", "AutoModel", "AutoModelForCausalLM")
+# BERT and its kin store heads for their other tasks of pretraining. No logit depends on them.
+_OTHER_HEADS = re.compile(r"(^|\.)(pooler|seq_relationship|sop_classifier)\.")
 
 
 @dataclass(frozen=True)
 class Source:
-    """Loads from one folder or commit. Its code runs only if the user has trusted it."""
+    """Loads from one folder or commit. Its code runs only if the user has trusted it.
+
+    `family_is_given` says that the user or an adapter named the family that runs it.
+    """
 
     repository: Repository
     trust_remote_code: bool = False
+    family_is_given: bool = False
 
     @property
     def name(self) -> str:
         return self.repository.name
+
+    @property
+    def own_name(self) -> str:
+        """The name of the folder or the hub's repository, however the path to it was typed."""
+        return self.repository.nearest_names[0]
 
     @property
     def config(self) -> dict[str, Any]:
@@ -43,6 +59,20 @@ class Source:
     def has(self, file: str) -> bool:
         return self.repository.has(file)
 
+    def is_block_causal(self) -> bool | None:
+        """Whether it is one of dllm's `bd3lm` decoders, or None if it may be an `mdlm` twin too."""
+        return training_clues.is_block_causal(self.repository)
+
+    def is_shifted(self) -> bool:
+        """Whether it is one of dllm's decoders, and was trained with `right_shift_logits`."""
+        return training_clues.is_shifted(self.repository)
+
+    def doubt(self, cause: str, remedy: str) -> None:
+        """Refuse a network that would likely run wrongly. If its family was given, only warn."""
+        if not self.family_is_given:
+            raise GuidekitError(f"{self.name} {cause}; {remedy}")
+        _log.warning("%s %s", self.name, cause)
+
     def other(self, name: str) -> "Source":
         """Another folder or hub id, such as the home of a tokenizer. Its code is never run."""
         return Source(open_repository(name, "model"))
@@ -50,18 +80,28 @@ class Source:
     def load_network(
         self, cls: Any, dtype: torch.dtype, *, check: bool = True, **options: Any
     ) -> Any:
-        """The network, by a class of `transformers`. Weights that it would lack are an error.
+        """The network, by a class of `transformers`. It must use just the weights that are stored.
 
-        `check=False` is for a class that cannot report them.
+        `check=False` is for a class that cannot report on them. They are then compared by name.
         """
+        if self.config.get("quantization_config"):
+            raise self._quantised("its config has a quantization_config")
         arguments = self._location() | {"dtype": dtype} | options
         with self._loading("the weights"):
-            if not check:
-                return cls.from_pretrained(**arguments)
-            network, report = cls.from_pretrained(**arguments, output_loading_info=True)
+            loaded = cls.from_pretrained(**arguments, output_loading_info=check)
+            stored = checkpoint.stored_tensors(self.repository.folder)
+        network, report = loaded if check else (loaded, checkpoint.loading_report(loaded, stored))
+
+        if quantised := checkpoint.quantised_weights(network, stored):
+            raise self._quantised(f"{quantised[0]} is stored as {stored[quantised[0]].dtype}")
         if missing := sorted(report["missing_keys"]):
             raise GuidekitError(
                 f"{self.name} is no masked model: it has no weights for {missing[0]}"
+            )
+        if unused := [name for name in report["unexpected_keys"] if not _OTHER_HEADS.search(name)]:
+            self.doubt(
+                f"stores weights that its network does not use: {listing(sorted(unused), 3)}",
+                "to run it without them, name its --family",
             )
         return network
 
@@ -79,15 +119,36 @@ class Source:
             )
         auto_class = getattr(transformers, listed[0])
         try:
-            return self.load_network(auto_class, dtype, check=check, trust_remote_code=True)
+            # `transformers` 5 needs this of `post_init()`, which older classes do not all call.
+            self._own_class(listed[0]).all_tied_weights_keys = {}
+            network = self.load_network(auto_class, dtype, check=check, trust_remote_code=True)
+            with self._loading("the buffers"):
+                checkpoint.restore_buffers(network)
         except GuidekitError as error:
-            if transformers.__version__.startswith("4."):
+            if error.__cause__ is None or transformers.__version__.startswith("4."):
                 raise
-            raise GuidekitError(f"{error}; its code may need transformers 4.57") from error
+            raise GuidekitError(
+                f"{error}; its code may need transformers 4.57, "
+                f"and this is {transformers.__version__}"
+            ) from error
+        return network
 
     def load_tokenizer(self, cls: Any) -> Any:
         with self._loading("the tokenizer"):
             return cls.from_pretrained(**self._location())
+
+    def _own_class(self, auto_class: str) -> Any:
+        from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+        reference = self.config["auto_map"][auto_class]
+        with self._loading("the code"):
+            return get_class_from_dynamic_module(reference, **self._location())
+
+    def _quantised(self, sign: str) -> GuidekitError:
+        return GuidekitError(
+            f"{self.name} is quantised, which guidekit cannot read: {sign}; "
+            "use the model that it was made from"
+        )
 
     def _location(self) -> dict[str, Any]:
         repository = self.repository

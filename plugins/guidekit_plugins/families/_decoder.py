@@ -1,7 +1,6 @@
 """What the families share whose networks are decoders, trained to see the whole text."""
 
 import re
-from pathlib import PurePath
 from typing import Any, ClassVar
 
 import torch
@@ -64,7 +63,7 @@ class Decoder(Family):
 
     def chats(self, source: Source, tokenizer: Any) -> bool:
         """Base models come with a chat template too, which they were never trained on."""
-        words = set(re.split(r"[\W_]+", PurePath(source.name.partition("@")[0]).name.lower()))
+        words = set(re.split(r"[\W_]+", source.own_name.lower()))
         if self.chat is None and "base" in words and not words & {"chat", "instruct", "sft"}:
             return False
         return super().chats(source, tokenizer)

@@ -14,7 +14,9 @@ class Dream(Decoder):
     """Dream-org/Dream-v0-Base-7B, Dream-v0-Instruct-7B and their fine-tunes."""
 
     name = "dream"
+    revision = 2
     shift = 1
+    ranks_after_temperature = True
     own_code_reports = False
 
     @classmethod
@@ -48,7 +50,8 @@ class Dream(Decoder):
         return [token for token in choices if token is not None][:1]
 
     def defaults(self, chat: bool) -> dict[str, Any]:
-        return {"order": "entropy", "temperature": 0.2}
+        """As in Dream's README. Its sampler takes top-k from the defaults of `transformers` 4."""
+        return {"order": "entropy", "temperature": 0.2, "top_p": 0.95, "top_k": 50}
 
 
 def families() -> list[type[Family]]:

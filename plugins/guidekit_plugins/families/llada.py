@@ -44,6 +44,7 @@ class LLaDA(Decoder):
     """GSAI-ML/LLaDA-8B-Base, LLaDA-8B-Instruct and their fine-tunes."""
 
     name = "llada"
+    revision = 2
 
     @classmethod
     def claims(cls, source: Source) -> bool:

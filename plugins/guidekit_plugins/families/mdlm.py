@@ -12,6 +12,7 @@ class MDLM(Family):
     """kuleshov-group/mdlm-owt and its kin. `transformers` has no class for them."""
 
     name = "mdlm"
+    revision = 2
     pads = False
     tokenizer: str = option("openai-community/gpt2", "for a repository that holds none")
 
@@ -56,7 +57,8 @@ class MDLM(Family):
         return [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
 
     def defaults(self, chat: bool) -> dict[str, Any]:
-        return {"order": "random", "temperature": 0.9}
+        """Its own sampler draws from the network's probabilities as they are."""
+        return {"order": "random", "temperature": 1.0}
 
 
 def families() -> list[type[Family]]:

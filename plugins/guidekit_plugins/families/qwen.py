@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from guidekit import Family, Source
+import torch
+
+from guidekit import Family, Source, option
 from guidekit_plugins.families._decoder import Decoder, config_like
 
 _TYPES = ("qwen2", "qwen3", "llama")
@@ -13,6 +15,8 @@ class Qwen(Decoder):
 
     name = "qwen"
 
+    shift: int = option(0, "1 for a network that was trained with shifted logits", low=0, high=1)
+
     @classmethod
     def claims(cls, source: Source) -> bool:
         converted = source.model_type.startswith("a2d-")
@@ -22,6 +26,16 @@ class Qwen(Decoder):
     def native_config(self, source: Source) -> Any:
         model_type = source.model_type.removeprefix("a2d-")
         return config_like(source, model_type) if model_type in _TYPES else None
+
+    def load_network(self, source: Source, dtype: torch.dtype) -> Any:
+        if source.is_shifted() and not self.shift:
+            source.doubt("was trained with right_shift_logits", "add --family qwen:shift=1")
+        return super().load_network(source, dtype)
+
+    def start_tokens(self, source: Source, tokenizer: Any) -> list[int]:
+        """With shifted logits, dllm trains on texts that begin with the first of these."""
+        choices = (tokenizer.bos_token_id, tokenizer.pad_token_id, tokenizer.eos_token_id)
+        return [token for token in choices if token is not None][: self.shift]
 
     def mask_id(self, source: Source, tokenizer: Any) -> int | None:
         stated = super().mask_id(source, tokenizer)
