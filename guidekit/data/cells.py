@@ -7,7 +7,6 @@ import re
 import unicodedata
 from typing import Any
 
-from guidekit.support import files
 from guidekit.support.errors import GuidekitError, brief
 
 MOST_CHARACTERS = 100_000
@@ -48,6 +47,10 @@ def is_null(cell: Any) -> bool:
     return cell is None or (isinstance(cell, float) and math.isnan(cell))
 
 
+def is_empty(cell: Any) -> bool:
+    return is_null(cell) or not str(cell).strip()
+
+
 def is_missing(cell: Any) -> bool:
     """Whether a cell is empty, or holds what pandas, R or a spreadsheet writes for no value."""
     if isinstance(cell, str):
@@ -57,6 +60,12 @@ def is_missing(cell: Any) -> bool:
 
 def is_boolean(cell: Any) -> bool:
     return isinstance(cell, bool) or (isinstance(cell, str) and cell.strip().lower() in _BOOLEANS)
+
+
+def is_numbers(value: Any) -> bool:
+    """Whether a value is a list of numbers."""
+    is_list = isinstance(value, list) and len(value) > 0
+    return is_list and all(isinstance(item, int | float) for item in value)
 
 
 def as_number(cell: Any) -> float | None:
@@ -78,6 +87,8 @@ def as_number(cell: Any) -> float | None:
 def class_name(cell: Any, where: str) -> str:
     """A class as text. pandas writes the class 1 as 1.0 when its column has a gap."""
     name = str(cell).strip()
+    if isinstance(cell, str) and name.isalpha() and name.isascii():
+        return name  # the usual case, millions of times in a file of targets
     if whole := _WHOLE_NUMBER.fullmatch(name):
         return whole[1]
     if not isinstance(cell, str | int):
@@ -99,8 +110,6 @@ def unpacked(cell: Any, where: str) -> Any:
     if not text.startswith(("[", "{", "(")):
         return (_named_weights(text, where) if "=" in text else None) or cell
     text = _NUMPY_SCALAR.sub(r"\1", text)
-    if sum(map(_QUOTED_ITEM.sub("", text).count, "[{(")) > files.MOST_NESTING:
-        raise files.too_deep(where)
     if _LIST_START.match(text) and text.endswith(("]", ")", "}")):
         return _items(text[1:-1], where)
     return _literal(text, where) if text.startswith("{") else cell

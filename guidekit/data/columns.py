@@ -1,34 +1,30 @@
-"""Read targets, contexts and texts in one pass, so that a pipe or a huge file will do."""
+"""Choose a table's columns, and read texts, contexts or targets in one pass, as a pipe needs."""
 
 import logging
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 
-from guidekit.data import cells, choosing, names
-from guidekit.data.classes import ClassColumn, is_numbers
+from guidekit.data import cells, names
+from guidekit.data.classes import ClassColumn
 from guidekit.data.counts import LabelCounts
 from guidekit.data.options import Reading
 from guidekit.data.sources import Source
-from guidekit.data.table import Record, Table
+from guidekit.data.table import Record, Records, Table
 from guidekit.data.weights import NumberColumns, WeightColumns
 from guidekit.support.errors import GuidekitError, brief
 from guidekit.support.files import PathLike
 
 Target = str | Mapping[str, float]
-_ROWS_AHEAD = 200
+LabelColumns = ClassColumn | WeightColumns
+_ROWS_AHEAD, _VECTORS_AHEAD = 100_000, 1000
 _log = logging.getLogger(__name__)
 
 
-def read_targets(source: PathLike, reading: Reading) -> Iterator[tuple[str, Target]]:
-    """Each row's location, and its target: a label's name, or weights by name."""
+def read_texts(source: PathLike, reading: Reading) -> Iterator[tuple[str, str]]:
+    """Each row's location, and its text as it was typed, which may be empty."""
     with Source(source, reading).open() as table:
-        targets = Targets(table, reading, texts=[])
+        keys = text_columns(table, reading)
         for where, record in table:
-            target = targets.read(record, where)
-            if target is None:
-                raise targets.missing(where)
-            yield where, target
-        targets.report()
+            yield where, _text(record, keys, where)
 
 
 def read_contexts(source: PathLike, reading: Reading) -> Iterator[tuple[str, str]]:
@@ -37,23 +33,28 @@ def read_contexts(source: PathLike, reading: Reading) -> Iterator[tuple[str, str
         if reading.text_column:
             key: str | None = table.column(reading.text_column, "--text-column")
         else:
-            key = choosing.first_of(table, ["context"]) or choosing.sole_column(table)
+            key = table.first_of(names.CONTEXT) or table.sole_column()
         if key is None:
             raise table.lacks("context column", "--text-column")
+        if table.skipped_rows:
+            table.log_columns(contexts=[key])
         for where, record in table:
-            context = cells.checked_text(record.get(key), where)
+            context = _text(record, [key], where)
             if not context.strip():
                 raise GuidekitError(f"{where}: the context is empty")
             yield where, context
 
 
-def read_texts(source: PathLike, reading: Reading) -> Iterator[tuple[str, str]]:
-    """Each row's location, and its text as it was typed, which may be empty."""
+def read_targets(source: PathLike, reading: Reading) -> Iterator[tuple[str, Target]]:
+    """Each row's location, and its target: a label's name, or weights by name."""
     with Source(source, reading).open() as table:
-        keys = choosing.text_columns(table, reading)
-        for where, record in table:
-            parts = [cells.checked_text(record.get(key), where) for key in keys]
-            yield where, " ".join(filter(None, parts))
+        column = _target_columns(table, reading, texts=[])
+        if column is None:
+            raise table.lacks("target column", "--label-column")
+        for where, _, target in _with_targets(table, column, texts=[]):
+            if target is None:
+                raise _missing(table, column.keys, where)
+            yield where, target
 
 
 def texts_and_targets(
@@ -63,98 +64,116 @@ def texts_and_targets(
 
     Texts and weights are as they were written, since the judge decides what the weights mean.
     """
-    keys = choosing.text_columns(table, reading)
-    targets = Targets(table, reading, keys)
-    first_without = None
-    for where, record in table:
+    keys = text_columns(table, reading)
+    for where, record, target in _with_targets(table, _target_columns(table, reading, keys), keys):
         if all(record.get(key) is None for key in keys):
-            raise GuidekitError(f"{where}: the field {table.names(keys[:1])} is missing")
-        parts = [cells.checked_text(record.get(key), where) for key in keys]
-        target = targets.read(record, where)
-        if target is None:
-            first_without = first_without or where
-        if first_without and targets.any_read:
-            raise targets.missing(first_without)
-        yield where, " ".join(filter(None, parts)), target, record
-    targets.report()
+            raise _missing(table, keys, where)
+        yield where, _text(record, keys, where), target, record
 
 
-class Targets:
-    """Reads the targets of a table's rows, and counts them. `texts` are the text's columns."""
+def text_columns(table: Table, reading: Reading) -> list[str]:
+    """The column of the text, or those of its sentences."""
+    if reading.text_column:
+        return [table.column(reading.text_column, "--text-column")]
+    if "text" in table.columns:
+        return ["text"]
+    sentences: list[str] = []
+    while (key := f"sentence{len(sentences) + 1}") in table.columns:
+        sentences.append(key)
+    if sentences:
+        return sentences
+    found = table.only_one(names.TEXT, "text", "--text-column")
+    found = found or table.first_of(["story"]) or table.sole_column()
+    if found is None:
+        raise table.lacks("text column", "--text-column")
+    return [found]
 
-    def __init__(self, table: Table, reading: Reading, texts: list[str]) -> None:
-        self._table, self._reading, self._texts = table, reading, texts
-        self._counts = LabelCounts()
-        self.any_read = False
-        self._unwanted = reading.label_column == ("none",) and "none" not in table.columns
-        self._column = self._named_column()
-        if self._column is None and not self._unwanted:
-            self._numbers = NumberColumns(table, table.peek(_ROWS_AHEAD), texts)
-            self._column = self._named_column()  # later JSON objects may have brought the key
-            if self._column is None and len(self._numbers.found) > 1:
-                if not self._numbers.certain or table.layout == "no header":
-                    error = choosing.no_labels(table, self._numbers, "target column")
-                    hint = "; for no targets, give --label-column none" if texts else ""
-                    raise GuidekitError(f"{error}{hint}")
-                self._column = choosing.weight_columns(table, self._numbers.certain, reading)
 
-    def _named_column(self) -> ClassColumn | WeightColumns | None:
-        table, reading = self._table, self._reading
-        if self._unwanted:
-            return None
-        given = choosing.given_label_columns(table, reading)
-        if len(given) > 1:
-            return choosing.weight_columns(table, given, reading)
-        key = given[0] if given else choosing.first_of(table, ["target", "labels", "label"])
-        key = key or choosing.only_one(table, names.CLASS, "targets", "--label-column")
-        if key is None and not self._texts:
-            key = choosing.sole_column(table)
-        if key is None:
-            return None
-        return ClassColumn(key, reading.label_names or table.class_names.get(key, ()))
+def given_label_columns(table: Table, reading: Reading) -> list[str]:
+    keys = [table.column(given, "--label-column") for given in reading.label_column]
+    if len(set(keys)) < len(keys):
+        raise GuidekitError(f"{table.source}: --label-column gives one column twice")
+    return keys
 
-    def read(self, record: Record, where: str) -> Target | None:
-        """A row's target, or None if it has none."""
-        column = self._column = self._column or self._named_column()
-        if column is None:
-            return None
-        if isinstance(column, ClassColumn):
-            target = self._in_cell(column, record, where)
+
+def label_columns(table: Table, keys: list[str], reading: Reading, rows: Records) -> LabelColumns:
+    """One column holds classes, and several hold a weight for each label."""
+    if len(keys) > 1:
+        return WeightColumns(table, keys, reading.label_names)
+    return ClassColumn(table, keys[0], reading.label_names, rows)
+
+
+def _text(record: Record, keys: list[str], where: str) -> str:
+    return " ".join(filter(None, (cells.checked_text(record.get(key), where) for key in keys)))
+
+
+def _target_columns(table: Table, reading: Reading, texts: list[str]) -> LabelColumns | None:
+    if texts and reading.label_column == ("none",) and "none" not in table.columns:
+        return None
+    keys = given_label_columns(table, reading) or _named_target(table, texts)
+    if not keys and table.layout != "lines":
+        keys = _unnamed_targets(table, texts)
+    return label_columns(table, keys, reading, table.peek(_VECTORS_AHEAD)) if keys else None
+
+
+def _named_target(table: Table, texts: list[str]) -> list[str]:
+    key = table.first_of(["target", *names.LABEL])
+    key = key or table.only_one(names.CLASS, "targets", "--label-column")
+    if key is None and not texts:
+        key = table.sole_column()
+        if key in names.USUAL:
+            raise GuidekitError(
+                f"{table.source}: the first line's {table.names(table.columns)} may be a header "
+                "or a label; remove it, or give --no-header"
+            )
+    return [key] if key and key not in texts else []
+
+
+def _unnamed_targets(table: Table, texts: list[str]) -> list[str]:
+    """Columns of weights. Numbers that may be targets are never passed over in silence."""
+    numbers = NumberColumns(table, table.peek(_ROWS_AHEAD), texts)
+    if keys := _named_target(table, texts):  # later JSON objects may have brought the key
+        return keys
+    if len(numbers.found) > 1 and not numbers.certain:
+        hint = "; for no targets, give --label-column none" if texts else ""
+        raise GuidekitError(f"{numbers.error('target column')}{hint}")
+    return numbers.certain
+
+
+def _with_targets(
+    table: Table, column: LabelColumns | None, texts: list[str]
+) -> Iterator[tuple[str, Record, Target | None]]:
+    """Each row with its target. A row with none is refused if another has one."""
+    table.log_columns(text=texts, targets=column.keys if column else [])
+    counts, first_without, any_target = LabelCounts(), None, False
+    for where, record in table:
+        target = _target(column, record, where) if column else None
+        if target:
+            counts.add(target)
+            any_target = True
         else:
-            target = column.weights(record, where)
-        if not target:
-            return None
-        if not self.any_read:
-            self.any_read = True
-            _log.info("%s", choosing.describe(self._table, self._texts, column.keys, "targets"))
-        self._counts.add(target)
-        return target
+            first_without = first_without or where
+        if column and any_target and first_without:
+            raise _missing(table, column.keys, first_without)
+        yield where, record, target or None
+    _log.info("%s: %s", table.source, f"rows by label: {counts}" if any_target else "no targets")
 
-    def _in_cell(self, column: ClassColumn, record: Record, where: str) -> Target:
-        value = cells.unpacked(record.get(column.key), where)
-        if isinstance(value, str) and not column.names:
-            # It stays whole, since only the model's labels show whether `a,b` is one name.
-            return "" if cells.is_missing(value) else cells.class_name(value, where)
-        if is_numbers(value) and len(value) > 1:
-            if not column.names:
-                raise GuidekitError(
-                    f"{where}: expected label names, not {brief(value)}; give --label-names"
-                )
-            if len(value) == len(column.names) and column.key not in self._table.class_names:
-                column = replace(column, vector_length=len(value))
-        weights = column.weights(record, where)
-        is_bare_name = len(weights) == 1 and not isinstance(value, Mapping)
-        return next(iter(weights)) if is_bare_name else weights
 
-    def missing(self, where: str) -> GuidekitError:
-        """The error for a row with no target."""
-        if self._column is None:
-            return self._table.lacks("target column", "--label-column")
-        field = self._table.names(self._column.keys[:1])
-        return GuidekitError(f"{where}: the field {field} is missing")
+def _target(column: LabelColumns, record: Record, where: str) -> Target:
+    if isinstance(column, WeightColumns):
+        return column.weights(record, where)
+    value = cells.unpacked(record.get(column.key), where)
+    if isinstance(value, str) and not column.names:
+        # It stays whole, since only the model's labels show whether `a,b` is one name.
+        return "" if cells.is_missing(value) else cells.class_name(value, where)
+    if cells.is_numbers(value) and len(value) > 1 and not column.names:
+        raise GuidekitError(
+            f"{where}: expected label names, not {brief(value)}; give --label-names"
+        )
+    weights = column.weights(record, where)
+    is_bare_name = len(weights) == 1 and not isinstance(value, Mapping)
+    return next(iter(weights)) if is_bare_name else weights
 
-    def report(self) -> None:
-        if self.any_read:
-            _log.info("%s: rows by label: %s", self._table.source, self._counts)
-        elif self._texts:
-            _log.info("%s; no targets", choosing.describe(self._table, self._texts, [], ""))
+
+def _missing(table: Table, keys: list[str], where: str) -> GuidekitError:
+    return GuidekitError(f"{where}: the field {table.names(keys[:1])} is missing")

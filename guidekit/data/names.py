@@ -5,46 +5,20 @@ import re
 from guidekit.support.labels import label_key
 
 TEXT = (
-    "texts",
-    "sentence",
-    "content",
-    "body",
-    "comment",
-    "comment_text",
-    "review",
-    "review_text",
-    "tweet",
-    "tweet_text",
-    "full_text",
-    "message",
-    "utterance",
-    "document",
-    "post",
-    "generated_text",
-    "generation",
+    *("texts", "sentence", "content", "body", "message", "utterance", "document", "post"),
+    *("comment", "comment_text", "review", "review_text", "tweet", "tweet_text", "full_text"),
+    *("generated_text", "generation"),
 )
 CLASS = (
-    "target",
-    "targets",
-    "class",
-    "classes",
-    "class_name",
-    "class_label",
-    "label_name",
-    "label_text",
-    "emotion",
-    "emotions",
-    "sentiment",
-    "category",
-    "categories",
-    "topic",
-    "intent",
-    "tags",
+    *("target", "targets", "class", "classes", "class_name", "class_label"),
+    *("label_name", "label_text", "emotion", "emotions", "sentiment"),
+    *("category", "categories", "topic", "intent", "tags"),
 )
-USUAL = frozenset({"text", "sentence1", "story", "label", "labels", "context", *TEXT, *CLASS})
+LABEL = ("labels", "label")
+CONTEXT = ("context", "contexts")
+USUAL = {"text", "sentence1", "story", "prompt", "prompts", *TEXT, *CLASS, *LABEL, *CONTEXT}
 
-_BOOKKEEPING = re.compile(r"(.*_)?(id|index|idx)|storyid|story|unit|unnamed.*")
-_CAMEL_CASE_ID = re.compile(r".*[a-z]I[dD]")
+_BOOKKEEPING = re.compile(r"|(.*_)?(id|index|idx)|storyid|story|unit|unnamed.*")
 
 
 def column_key(name: str) -> str:
@@ -53,7 +27,5 @@ def column_key(name: str) -> str:
 
 
 def is_bookkeeping(name: str) -> bool:
-    """Whether a column only numbers or groups the rows."""
-    return bool(
-        not name or _BOOKKEEPING.fullmatch(column_key(name)) or _CAMEL_CASE_ID.fullmatch(name)
-    )
+    """Whether a column only numbers or groups the rows, as `id` and `tweetId` do."""
+    return bool(_BOOKKEEPING.fullmatch(column_key(name)) or re.search("[a-z]I[dD]$", name))

@@ -7,12 +7,16 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
+from guidekit.data.names import CLASS, LABEL, column_key
 from guidekit.plugin.options import Options, option
 from guidekit.support import files
 from guidekit.support.errors import GuidekitError, brief
 from guidekit.support.labels import label_names
 
 MOST_LABELS = 1000
+_HEADER = re.compile(r"((id|index)[,;_]+)?(labels?|(label|class)_names?)")
+_MAYBE_HEADER = {"id", "index", "name", "names", *LABEL, *CLASS}
+_NUMBERED_NAME = re.compile(r"(\d{1,9})(?:\t|[,;:](?!\d))\s*(.+)")
 
 
 class Reading(Options):
@@ -74,13 +78,24 @@ def _read_names(given: Any) -> list[str]:
 
 
 def _names_in_file(path: Path) -> list[str]:
-    """One name a line, or a number, a tab and a name, as in TweetEval's mapping.txt."""
+    """One name a line, which may follow its number, as in TweetEval's mapping.txt."""
     with files.reading(path), files.open_text(path) as pieces:
         filled = (line.strip() for line in files.whole_lines(pieces, path) if line.strip())
-        lines = list(islice(filled, MOST_LABELS + 1))
-    if not lines:
-        raise GuidekitError(f"{path} has no label names")
-    names = [line.removeprefix(f"{number}\t") for number, line in enumerate(lines)]
-    if any(re.match(r"\d+\t", name) for name in names):
+        lines = list(islice(filled, MOST_LABELS + 2))
+    if lines and _HEADER.fullmatch(column_key(lines[0])):
+        lines = lines[1:]
+    elif lines and any(column_key(cell) in _MAYBE_HEADER for cell in re.split("[,;\t]", lines[0])):
+        raise GuidekitError(
+            f"{path}: the first line, {brief(lines[0])}, may be a header; "
+            "remove it, or if it is a name, put the line `label` above it"
+        )
+    if not lines or re.match(r'[\[{]("|$)', lines[0]):
+        raise GuidekitError(f"{path} must have one label name a line")
+    if "\0" in "".join(lines):
+        raise GuidekitError(f"{path} is not UTF-8 text; save it as UTF-8")
+    numbered = [found for line in lines if (found := _NUMBERED_NAME.fullmatch(line))]
+    if not numbered:
+        return lines
+    if [int(found[1]) for found in numbered] != list(range(len(lines))):
         raise GuidekitError(f"{path}: the names must be numbered in order, from 0")
-    return names
+    return [found[2] for found in numbered]

@@ -9,14 +9,15 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from guidekit.data import choosing, names
-from guidekit.data.cells import clean_text, is_missing, is_null
-from guidekit.data.classes import ClassColumn, survey_classes
+from guidekit.data import names
+from guidekit.data.cells import clean_text, is_empty, is_missing, is_null
+from guidekit.data.classes import ClassColumn, check_classes
+from guidekit.data.columns import LabelColumns, given_label_columns, label_columns, text_columns
 from guidekit.data.options import Reading
 from guidekit.data.sentences import split_sentences
 from guidekit.data.sources import Source
-from guidekit.data.table import Record, Table
-from guidekit.data.weights import NumberColumns, WeightColumns
+from guidekit.data.table import Record, Records, Table
+from guidekit.data.weights import NumberColumns
 from guidekit.models.statistics import UNITS
 from guidekit.support.errors import GuidekitError, brief
 from guidekit.support.files import PathLike, as_list
@@ -67,61 +68,55 @@ class _Part:
         with self._source.open() as table:
             if table.layout == "typed":  # the first JSON object may lack some keys
                 deque(islice(table, _ROWS_TO_FIND_KEYS), maxlen=0)
-        self._texts = choosing.text_columns(table, reading)
-        self._labels: ClassColumn | WeightColumns | None = None
-        label_keys = []
-        if labelled:
-            label_keys = self._label_keys(table)
-            self._labels = self._label_reader(table, label_keys)
+            self._texts = text_columns(table, reading)
+        self._labels = self._label_columns(table) if labelled else None
+        label_keys = self._labels.keys if self._labels else []
         self._taken = {*self._texts, *label_keys}
-        _log.info("%s", choosing.describe(table, self._texts, label_keys, "labels"))
+        table.log_columns(text=self._texts, labels=label_keys)
 
-    def _label_keys(self, table: Table) -> list[str]:
+    def _label_columns(self, table: Table) -> LabelColumns:
+        if table.layout == "lines":
+            raise table.lacks("labels column", "--label-column")
+        keys = given_label_columns(table, self._reading) or self._usual_label_keys(table)
+        if set(keys) & set(self._texts):
+            raise GuidekitError(f"{table.source}: the text's column cannot hold the labels too")
+        columns = label_columns(table, keys, self._reading, self._records(table))
+        if isinstance(columns, ClassColumn):
+            check_classes(table, columns, self._records(table))
+        return columns
+
+    def _usual_label_keys(self, table: Table) -> list[str]:
         """One column of classes, or several of weights."""
-        if self._reading.label_column:
-            keys = choosing.given_label_columns(table, self._reading)
-            if set(keys) & set(self._texts):
-                raise GuidekitError(f"{table.source}: the text's column cannot hold the labels too")
-            return keys
-        if key := choosing.first_of(table, ["labels", "label"]):
+        if key := table.first_of(names.LABEL):
             return [key]
-        usual = [*names.CLASS, *table.class_names]
-        classes = choosing.only_one(table, usual, "labels", "--label-column")
+        classes = table.only_one([*names.CLASS, *table.class_names], "labels", "--label-column")
+        numbers = NumberColumns(table, self._records(table), [*self._texts, classes])
+        weights = numbers.certain
+        if not numbers.first_rows:
+            raise GuidekitError(f"{table.source} has no rows with text")
+        if not classes and not weights:
+            raise numbers.error("labels column")
+        if classes and weights:
+            # The column of classes may only name each row's top weight.
+            tops = [row[classes] for row in numbers.first_rows if not is_missing(row.get(classes))]
+            if any(names.column_key(str(top)) not in weights for top in tops):
+                raise GuidekitError(
+                    f"{table.source}: the labels may be the classes in {table.names([classes])} or "
+                    f"the weights in {table.names(weights)}; give --label-column for each one meant"
+                )
+        return weights or [str(classes)]
+
+    def _records(self, table: Table) -> Records:
+        """The rows with text, read afresh. Keys that they bring are added to `table`."""
         with self._source.open() as again:
-            records = (record for _, record in again if self._has_text(record))
-            numbers = NumberColumns(again, records, [*self._texts, classes or ""])
+            for where, record in again:
+                if not all(is_empty(record.get(key)) for key in self._texts):
+                    yield where, record
         table.columns.update(again.columns)
-        weights = numbers.certain if table.layout != "no header" else []
-        if classes and weights and not self._only_names(classes, weights):
-            raise GuidekitError(
-                f"{table.source}: the labels may be the classes in {table.names([classes])} or "
-                f"the weights in {table.names(weights)}; give --label-column for each column meant"
-            )
-        if weights:
-            return weights
-        if classes:
-            return [classes]
-        raise choosing.no_labels(table, numbers, "labels column")
-
-    def _has_text(self, record: Record) -> bool:
-        return any(str(record.get(key) or "").strip() for key in self._texts)
-
-    def _only_names(self, classes: str, weights: list[str]) -> bool:
-        """Whether a column of classes only names columns of weights, as a top label does."""
-        with self._source.open() as table:
-            found = (record.get(classes) for _, record in table)
-            return all(is_missing(cell) or names.column_key(str(cell)) in weights for cell in found)
-
-    def _label_reader(self, table: Table, keys: list[str]) -> ClassColumn | WeightColumns:
-        if len(keys) > 1:
-            return choosing.weight_columns(table, keys, self._reading)
-        with self._source.open() as again:
-            again.columns.update(table.columns)
-            return survey_classes(again, keys[0], self._reading.label_names)
 
     def rows(self) -> Iterator[Row]:
         dropped: Counter[str] = Counter()
-        last_story, is_empty = None, True
+        last_story, any_row = None, False
         with self._source.open() as table:
             for where, record in table:
                 row = self._row(record, where, last_story)
@@ -130,9 +125,9 @@ class _Part:
                     continue
                 if row.unit == "story":
                     last_story = row
-                is_empty = False
+                any_row = True
                 yield row
-        if is_empty:
+        if not any_row:
             wanted = "text and a label" if dropped["no label"] else "text"
             raise GuidekitError(f"{table.source} has no rows with {wanted}")
         if not self._reported:

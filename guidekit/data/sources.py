@@ -4,14 +4,14 @@ import os
 import re
 from collections.abc import Generator, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from itertools import chain, repeat
+from itertools import chain, islice, repeat
 from pathlib import Path
 
 from guidekit.data.formats import arrow
 from guidekit.data.formats.delimited import delimited_table
 from guidekit.data.formats.json_records import json_table
 from guidekit.data.options import Reading
-from guidekit.data.table import Table
+from guidekit.data.table import Table, no_rows
 from guidekit.support import files
 from guidekit.support.errors import GuidekitError, listing
 
@@ -76,10 +76,17 @@ class Source:
     def _text_table(self, pieces: Iterator[str]) -> Table:
         """JSON is known by its start too, since pipes and samples may have any name."""
         blank_lines, first = 0, next(pieces, "").removeprefix("\ufeff")
-        while first.isspace() and len(first) <= files.MOST_LINE_CHARACTERS:
+        while first.isspace():
             blank_lines, first = blank_lines + 1, next(pieces, "")
-        pieces = chain(repeat("\n", blank_lines), [first], pieces)
-        if self._ending in _JSON_ENDINGS or _JSON_START.match(first):
+        if not first:
+            raise no_rows(self.name)
+        head = [first, *islice(pieces, 2)]
+        # UTF-16 with no byte order mark may pass for UTF-8. It has a NUL at every line's end.
+        if "".join(head).count("\0") >= max(len(head) - 1, 1):
+            raise self._wrong_encoding()
+        pieces = chain(repeat("\n", blank_lines), head, pieces)
+        is_list_of_strings = first.startswith('["') and not self._ending and len(head) == 1
+        if self._ending in _JSON_ENDINGS or _JSON_START.match(first) or is_list_of_strings:
             return json_table(self.name, pieces, first)
         lines = files.whole_lines(pieces, self.name)
         return delimited_table(self.name, lines, self._ending, self._reading)
@@ -90,7 +97,10 @@ class Source:
             try:
                 yield from pieces
             except UnicodeError:
-                raise GuidekitError(
-                    f"{self.name} is not {encoding or 'UTF-8'} text; name its encoding with "
-                    "--encoding: Excel saves cp1252, or utf-16 for Unicode text"
-                ) from None
+                raise self._wrong_encoding() from None
+
+    def _wrong_encoding(self) -> GuidekitError:
+        return GuidekitError(
+            f"{self.name} is not {self._reading.encoding or 'UTF-8'} text; name its encoding with "
+            "--encoding, such as cp1252, utf-16, or utf-16-le if it has no byte order mark"
+        )

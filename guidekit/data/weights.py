@@ -2,13 +2,13 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, combinations
 
 from guidekit.data import cells
 from guidekit.data.names import is_bookkeeping
-from guidekit.data.table import Record, Table
+from guidekit.data.table import Record, Records, Table
 from guidekit.support.errors import GuidekitError, brief
 
 _SUMMED_ROWS = 200
@@ -20,35 +20,27 @@ _TOTAL = re.compile(r"\s*(grand )?(totals?|sum):?\s*", re.IGNORECASE)
 _MAYBE_THOUSANDS = re.compile(r"\s*[1-9]\d{0,2},\d{3}\s*")
 
 
-@dataclass(frozen=True)
 class WeightColumns:
-    """`labels` has each label's name by the key of its column."""
+    """Each column is a label, of its own name unless `names` gives another."""
 
-    labels: dict[str, str]
-
-    @property
-    def keys(self) -> list[str]:
-        return list(self.labels)
+    def __init__(self, table: Table, keys: list[str], names: Sequence[str]) -> None:
+        self.keys = keys
+        self._names = names or [cells.class_name(table.columns[key], table.source) for key in keys]
+        if len(self._names) != len(keys) or "" in self._names:
+            raise GuidekitError(
+                f"{table.source}: --label-names must have one name for each of {table.names(keys)}"
+            )
 
     def weights(self, record: Record, where: str) -> dict[str, float]:
         """A row's weights by label, without those whose cells are empty."""
-        row = {label: record.get(key) for key, label in self.labels.items()}
+        row = {name: record.get(key) for key, name in zip(self.keys, self._names, strict=True)}
         if all(map(cells.is_missing, row.values())):
             return {}
-        _check_commas(row, where)
-        _check_not_total(record, where)
-        filled = {label: cell for label, cell in row.items() if not _is_empty(cell)}
-        return {label: _weight(label, cell, where) for label, cell in filled.items()}
-
-
-def _is_empty(cell: object) -> bool:
-    return cells.is_null(cell) or not str(cell).strip()
-
-
-def _check_not_total(record: Record, where: str) -> None:
-    has_title = any(_TOTAL.fullmatch(str(cell)) for cell in record.values())
-    if has_title and any((cells.as_number(cell) or 0) > 1 for cell in record.values()):
-        raise GuidekitError(f"{where} holds the totals of the other rows; remove it")
+        if error := _totals_error(record, where):
+            raise error
+        _check_commas(list(row.values()), where)
+        filled = {name: cell for name, cell in row.items() if not cells.is_empty(cell)}
+        return {name: _weight(name, cell, where) for name, cell in filled.items()}
 
 
 def _weight(label: str, cell: object, where: str) -> float:
@@ -61,16 +53,80 @@ def _weight(label: str, cell: object, where: str) -> float:
     return number
 
 
-def _check_commas(row: dict[str, object], where: str) -> None:
+def _totals_error(record: Record, where: str) -> GuidekitError | None:
+    has_title = any(_TOTAL.fullmatch(str(cell)) for cell in record.values())
+    if has_title and any((cells.as_number(cell) or 0) > 1 for cell in record.values()):
+        return GuidekitError(f"{where} holds the totals of the other rows; remove it")
+    return None
+
+
+def _check_commas(row: list[object], where: str) -> None:
     """1,234 has a decimal comma only if another cell of its row surely has one."""
-    commas = [cell for cell in row.values() if isinstance(cell, str) and "," in cell]
-    if commas and all(map(_MAYBE_THOUSANDS.fullmatch, commas)):
-        others = [cells.as_number(cell) for cell in row.values() if cell not in commas]
-        if any(others) or len(commas) > 1:
-            raise GuidekitError(
-                f"{where}: the comma in {brief(commas[0])} may mark decimals or thousands; "
-                "write the number without it"
-            )
+    commas = [cell for cell in row if isinstance(cell, str) and "," in cell]
+    is_unclear = commas and all(map(_MAYBE_THOUSANDS.fullmatch, commas))
+    if is_unclear and sum(bool(cells.as_number(cell)) for cell in row) > 1:
+        raise GuidekitError(
+            f"{where}: the comma in {brief(commas[0])} may mark decimals or thousands; "
+            "write the number without it"
+        )
+
+
+class NumberColumns:
+    """`found` are the columns of numbers among some rows, and `certain` those that are weights."""
+
+    def __init__(self, table: Table, rows: Records, taken: Collection[str | None]) -> None:
+        self._table = table
+        self._totals_error: GuidekitError | None = None
+        self.first_rows: list[Record] = []
+        tallies: dict[str, _Tally] = defaultdict(_Tally)
+        for where, record in rows:
+            for key, cell in record.items():
+                if key not in taken:
+                    tallies[key].add(cell)
+            self._totals_error = self._totals_error or _totals_error(record, where)
+            if len(self.first_rows) < _SUMMED_ROWS:
+                self.first_rows.append(record)
+
+        numeric = [key for key, tally in tallies.items() if tally.is_numeric()]
+        numeric = [key for key in numeric if not is_bookkeeping(table.columns[key])]
+        # Beside columns of numbers, one of true and false says something else about the row.
+        plain = [key for key in numeric if not tallies[key].has_booleans]
+        self.found = plain if len(plain) > 1 else numeric
+        shares = [key for key in self.found if tallies[key].within_one]
+        may_be_weights = len(self.found) > 1 and table.layout != "no header"
+        self.certain = self._certain(shares) if may_be_weights else []
+
+    def _certain(self, shares: list[str]) -> list[str]:
+        rows = self._numbers(self.found)
+        if shares == self.found:
+            return shares if _sum_to(1, rows) or not _neighbours_sum_to_one(rows) else []
+        if len(shares) > 1 and _sum_to(1, self._numbers(shares)) and self._rest_is_apart(shares):
+            return shares
+        # Percentages, or the votes of a fixed number of raters.
+        all_vary = all(len(set(column)) > 1 for column in zip(*rows, strict=True))
+        is_one_total = len(set(map(sum, rows))) == 1 and (all_vary or len(rows) == 1)
+        return self.found if _sum_to(100, rows) or is_one_total else []
+
+    def _numbers(self, keys: list[str]) -> list[list[float]]:
+        """These columns of the first rows, without the rows in which all are 0."""
+        rows = ([cells.as_number(row.get(key)) or 0 for key in keys] for row in self.first_rows)
+        return [row for row in rows if any(row)]
+
+    def _rest_is_apart(self, shares: list[str]) -> bool:
+        """Another column that is 0 wherever these have weight is likely one more label."""
+        rest = [key for key in self.found if key not in shares]
+        beside = (self._numbers([key, *shares]) for key in rest)
+        return all(any(row[0] and any(row[1:]) for row in rows) for rows in beside)
+
+    def error(self, what: str) -> GuidekitError:
+        """The error for a table in which no column surely holds labels."""
+        table = self._table
+        if len(self.found) < 2 or table.layout == "no header":
+            return table.lacks(what, "--label-column")
+        return self._totals_error or GuidekitError(
+            f"{table.source} has no {what}, and the numbers in {table.names(self.found)} may not "
+            "all be weights; give --label-column once for each that is, or for that of the classes"
+        )
 
 
 @dataclass
@@ -78,93 +134,37 @@ class _Tally:
     """What one column holds."""
 
     numbers: int = 0
-    booleans: int = 0
-    others: int = 0
-    other_texts: set[str] = field(default_factory=set)
+    words: int = 0
+    first_words: set[str] = field(default_factory=set)
     within_one: bool = True
-    only_bits: bool = True
+    has_booleans: bool = False
 
     def add(self, cell: object) -> None:
-        number = cells.as_number(cell)
-        if number is None:
-            if not cells.is_missing(cell):
-                self.others += 1
-                if len(self.other_texts) <= _MOST_PLACEHOLDERS:
-                    self.other_texts.add(str(cell)[:100])
-            return
-        self.numbers += 1
-        self.booleans += cells.is_boolean(cell)
-        self.within_one &= 0 <= number <= 1
-        self.only_bits &= number in (0, 1)
+        if (number := cells.as_number(cell)) is not None:
+            self.numbers += 1
+            self.within_one &= 0 <= number <= 1
+            self.has_booleans |= cells.is_boolean(cell)
+        elif not cells.is_missing(cell):
+            self.words += 1
+            if len(self.first_words) <= _MOST_PLACEHOLDERS:
+                self.first_words.add(str(cell))
 
-    @property
     def is_numeric(self) -> bool:
-        """Stray cells, or placeholders such as "-", are refused later. They lose no column."""
-        has_placeholders = self.within_one and len(self.other_texts) <= _MOST_PLACEHOLDERS
-        return self.numbers > 0 and (self.numbers >= self.others or has_placeholders)
+        """Stray words, or placeholders such as "-", lose no column. Their rows are refused."""
+        has_placeholders = self.within_one and len(self.first_words) <= _MOST_PLACEHOLDERS
+        return self.numbers > 0 and (self.numbers >= self.words or has_placeholders)
 
 
-class NumberColumns:
-    """The columns of numbers among some records. `certain` are those that are surely weights."""
+def _sum_to(total: float, rows: list[list[float]]) -> bool:
+    return bool(rows) and all(abs(sum(row) / total - 1) < _ROUNDING for row in rows)
 
-    def __init__(self, table: Table, records: Iterable[Record], taken: Sequence[str]) -> None:
-        self._tallies: dict[str, _Tally] = defaultdict(_Tally)
-        self._rows: list[dict[str, float]] = []
-        for record in records:
-            own = {key: cell for key, cell in record.items() if key not in taken}
-            for key, cell in own.items():
-                self._tallies[key].add(cell)
-            if len(self._rows) < _SUMMED_ROWS:
-                self._rows.append({key: cells.as_number(cell) or 0 for key, cell in own.items()})
-        numeric = [
-            key
-            for key, tally in self._tallies.items()
-            if tally.is_numeric and not is_bookkeeping(table.columns[key])
-        ]
-        self.has_rows = bool(self._rows)
-        # Beside columns of numbers, one of true and false says something else about the row.
-        plain = [key for key in numeric if not self._tallies[key].booleans]
-        self.found = plain if len(plain) > 1 else numeric
-        self.certain = self._certain() if len(self.found) > 1 else []
 
-    def _certain(self) -> list[str]:
-        shares = [key for key in self.found if self._tallies[key].within_one]
-        if len(shares) > 1 and self._sum_is(1, shares) and self._rest_is_apart(shares):
-            return shares
-        if self._sum_is(100, self.found):
-            return self.found
-        if shares == self.found and not self._some_sum_to_one(shares):
-            return shares
-        return self.found if self._has_one_total(self.found) else []
-
-    def _totals(self, keys: Sequence[str]) -> list[float]:
-        totals = [sum(row.get(key, 0) for key in keys) for row in self._rows]
-        return [total for total in totals if total]
-
-    def _sum_is(self, expected: float, keys: Sequence[str]) -> bool:
-        """Whether the rows that have any weight sum to this, but for rounding."""
-        totals = self._totals(keys)
-        return bool(totals) and all(abs(total / expected - 1) < _ROUNDING for total in totals)
-
-    def _rest_is_apart(self, shares: Sequence[str]) -> bool:
-        """Another column that is 0 wherever these have weight is likely one more label."""
-        weighted = [row for row in self._rows if any(row.get(key) for key in shares)]
-        rest = [key for key in self.found if key not in shares]
-        return all(any(row.get(key) for row in weighted) for key in rest)
-
-    def _has_one_total(self, keys: Sequence[str]) -> bool:
-        """As the votes of a fixed number of raters have."""
-        varied = all(len({row.get(key, 0) for row in self._rows}) > 1 for key in keys)
-        return len(set(self._totals(keys))) == 1 and (varied or len(self._rows) == 1)
-
-    def _some_sum_to_one(self, keys: Sequence[str]) -> bool:
-        """Whether neighbouring columns sum to 1 by themselves, as beside a confidence or a flag."""
-        only_bits = all(self._tallies[key].only_bits for key in keys)
-        if only_bits and len(self._rows) < _ROWS_TO_TRUST_BITS:
-            return False
-        spans = [(a, b) for a, b in combinations(range(len(keys) + 1), 2) if b - a > 1]
-        for row in self._rows:
-            sums = [0, *accumulate(row.get(key, 0) for key in keys)]
-            if sums[-1]:
-                spans = [(a, b) for a, b in spans if abs(sums[b] - sums[a] - 1) < _ROUNDING]
-        return bool(spans)
+def _neighbours_sum_to_one(rows: list[list[float]]) -> bool:
+    """Whether some columns sum to 1 by themselves, as beside a confidence or a flag."""
+    if len(rows) < _ROWS_TO_TRUST_BITS and all(set(row) <= {0, 1} for row in rows):
+        return False
+    spans = [(a, b) for a, b in combinations(range(len(rows[0]) + 1), 2) if b - a > 1]
+    for row in rows:
+        sums = [0, *accumulate(row)]
+        spans = [(a, b) for a, b in spans if abs(sums[b] - sums[a] - 1) < _ROUNDING]
+    return bool(spans)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from guidekit import GuidekitError
-from guidekit.data.columns import read_contexts, read_targets, texts_and_targets
+from guidekit.data.columns import read_contexts, read_targets, read_texts, texts_and_targets
 from guidekit.data.options import Reading
 from guidekit.data.sources import Source
 
@@ -15,7 +15,7 @@ WEIGHTS = {"joy": 0.25, "fear": 0.75}
 
 
 def read(reader, name, content, **flags):
-    Path(name).write_bytes(content.encode())
+    Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
     return [value for _, value in reader(name, Reading(**flags))]
 
 
@@ -26,6 +26,7 @@ def read(reader, name, content, **flags):
         ("a.json", '[{"Target": "joy"}, {"Target": {"joy": 0.25, "fear": 0.75}}]', {}),
         ("samples", '{"target": "joy"}\n{"target": {"joy": 0.25, "fear": 0.75}}', {}),
         ("a.txt", "joy\njoy=0.25,fear=0.75\n", {}),
+        ("a.txt", "Target\njoy\njoy=0.25,fear=0.75\n", {}),
         ("a.jsonl", '{"label": 0}\n{"label": [0.25, 0.75]}', {"label_names": "joy,fear"}),
     ],
 )
@@ -78,8 +79,48 @@ def test_counts_beside_texts_are_targets_or_not_as_a_flag_says():
 @pytest.mark.parametrize("rows", [2, 300])
 def test_a_row_of_totals_is_no_text(rows):
     content = "text,joy,sadness\n" + "A.,1,0\n" * rows + f"Total,{rows},0\n"
-    with pytest.raises(GuidekitError, match=f"row {rows + 2} holds the totals"):
-        read(read_for_eval, "a.csv", content, label_column=["joy", "sadness"])
+    for flags in ({}, {"label_column": ["joy", "sadness"]}):
+        with pytest.raises(GuidekitError, match=f"row {rows + 2} holds the totals"):
+            read(read_for_eval, "a.csv", content, **flags)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.txt", "A, b\nC\n"),
+        ("a.txt", "{name}\nA, b\nC\n"),
+        ("a.txt", "\ufeff\r\n{name}s \r\nA, b\r\nC"),
+        ("a.csv", 'My list\n{name}\n"A, b"\nC\n'),
+        ("a.csv", 'Made in May, by me\n\n{name}\n"A, b"\nC\n'),
+        ("a.csv", '{name}s\n{name}\n"A, b"\nC\n'),
+        ("a.json", '["A, b", "C"]'),
+        ("a.json", '[\n "A, b",\n "C"\n]'),
+        ("a.jsonl", '"A, b"\n"C"\n'),
+        ("piped", '["A, b", "C"]\n'),
+    ],
+)
+def test_a_list_gives_its_texts_and_no_header(name, content):
+    assert read(read_contexts, name, content.format(name="Context")) == ["A, b", "C"]
+    assert read(read_texts, name, content.format(name="text")) == ["A, b", "C"]
+    assert read(read_for_eval, name, content.format(name="text")) == [("A, b", None), ("C", None)]
+
+
+def test_a_line_that_may_be_a_header_is_kept_if_a_flag_says_so():
+    with pytest.raises(GuidekitError, match=r"row 2 may be a header.*--no-header"):
+        read(read_contexts, "a.txt", "Mine\ncontext\nA\n")
+    with pytest.raises(GuidekitError, match=r"'review' may be a header or a label.*--no-header"):
+        read(read_targets, "a.txt", "review\nnews\n")
+    assert read(read_targets, "a.txt", "review\nnews\n", no_header=True) == ["review", "news"]
+    assert read(read_texts, "a.txt", "Review.\nA\n") == ["Review.", "A"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le"])
+@pytest.mark.parametrize("lines", [["Hi you"], ["Hi", "Ho", "Ha"], ["Да", "Нет"], ["あ"] * 4])
+def test_wide_text_with_no_byte_order_mark_is_refused_with_the_flag(encoding, lines):
+    content = "\n".join(lines).encode(encoding)
+    with pytest.raises(GuidekitError, match=r"not UTF-8.*--encoding"):
+        read(read_contexts, "a.txt", content)
+    assert read(read_contexts, "a.txt", content, encoding=encoding) == lines
 
 
 def test_a_context_stays_as_it_was_typed():

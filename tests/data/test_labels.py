@@ -71,7 +71,7 @@ def test_one_column_of_labels(name, cells, names, expected):
     [
         (["Art, music", "joy"], (), "row 2: .* one label or several; .*--label-names"),
         ([[2, 2, 1], [0, 3, 0]], (), "row 2: .* or class numbers; give --label-names"),
-        ([[0, 0, 1], [0, 1, 0], [1, 0]], (), "row 4: the vector has 2 weights, for 3 labels"),
+        ([[0, 0, 1], [0, 1, 0], [1, 0]], (), "row 2: .* for each name in every row"),
         ([0.3, 0.9], (), "row 2: 0.3 is no class"),
         ([0, 2], "joy,fear", "row 3: the label '2' is neither a number from 0 to 1"),
         (["joy=-1,fear=2"], (), "row 2: the weight of 'joy'"),

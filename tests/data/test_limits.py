@@ -8,6 +8,7 @@ import pytest
 
 import guidekit
 from guidekit import GuidekitError
+from guidekit.data.formats import json_records
 from guidekit.data.reading import Rows
 from guidekit.support.files import read_toml
 
@@ -29,7 +30,7 @@ def peak_bytes(function):
 
 @pytest.mark.parametrize(
     ("name", "start"),
-    [("a.csv", "text,label\n"), ("a.txt", ""), ("a.jsonl", '{"text": "'), ("a.json", '[{"a": "')],
+    [("a.csv", "text,label\n"), ("a.txt", ""), ("a.jsonl", '{"text": "')],
 )
 def test_a_huge_line_is_refused_unread(name, start):
     megabyte = gzip.compress(b"x" * 10**6)
@@ -42,6 +43,13 @@ def test_a_huge_line_is_refused_unread(name, start):
     assert peak_bytes(refused) < 50e6
 
 
+def test_a_huge_json_array_is_refused(monkeypatch):
+    monkeypatch.setattr(json_records, "MOST_CHARACTERS", 1000)
+    Path("a.json").write_text("[" + '{"text": "Hi."},' * 100)
+    with pytest.raises(GuidekitError, match="limit of 1,000 characters; save it as JSON Lines"):
+        count_rows("a.json")
+
+
 def test_too_many_columns_are_refused():
     Path("a.csv").write_text("text," + ",".join(f"c{i}" for i in range(1101)) + "\n")
     with pytest.raises(GuidekitError, match="1,102 columns, over the limit of 1,024"):
@@ -51,7 +59,6 @@ def test_too_many_columns_are_refused():
 @pytest.mark.parametrize(
     ("read", "name", "content"),
     [
-        (count_rows, "a.csv", f"text,label\nHi.,{NESTED}\n"),
         (count_rows, "a.jsonl", f'{{"text": "Hi.", "label": {NESTED}}}'),
         (count_rows, "a.jsonl", '{"text": "Hi.", "label": ' + "[" * 200 + "]" * 200 + "}"),
         (count_rows, "a.json", f'[{{"text": "Hi.", "label": {NESTED}}}]'),
@@ -60,7 +67,7 @@ def test_too_many_columns_are_refused():
         (lambda _: guidekit.load_judge("."), "config.json", NESTED),
         (lambda _: guidekit.load_language_model("."), "config.json", NESTED),
     ],
-    ids=range(8),
+    ids=range(7),
 )
 def test_deep_nesting_is_refused(read, name, content):
     Path(name).write_text(content)

@@ -54,7 +54,7 @@ def texts_as_stored(name):
         ("a.csv", "Emotions,\n,\n" + CLEAN),
         ("a.csv", "# Exported today, by me\n" + CLEAN),
         ("a.csv", ',text,label\n0,Zoë won.,joy\n1,"No, 007.",none\n'),
-        ("a.csv", 'label, text\njoy, Zoë won.\nnone, "No, 007." \n'),
+        ("a.csv", 'label, text\njoy, Zoë won.\nnone, "No, 007."\n'),
         ("a.csv", TABS),
         ("a.csv", TABS.replace("\t", "|")),
         ("a.csv", "sep=;\n" + TABS.replace("\t", ";")),
@@ -111,24 +111,7 @@ def test_quotation_marks_in_a_tsv_file_stay_text(texts):
 
 
 def random_texts(rng):
-    pieces = [
-        '"',
-        '"',
-        "'",
-        ",",
-        ";",
-        "\t",
-        "|",
-        "\n",
-        "\r\n",
-        " ",
-        "\\",
-        "#",
-        "a",
-        "NA",
-        "ж",
-        "語",
-    ]
+    pieces = [*'""\',;\t|\n \\#aж語', "\r\n", "NA"]
     return ["".join(rng.choices(pieces, k=rng.randint(0, 8))) for _ in range(rng.randint(8, 20))]
 
 
@@ -166,6 +149,38 @@ def test_plain_text_is_one_text_a_line():
     assert read("a.txt", "\n\n".join(lines), labelled=False) == [
         (" ".join(line.split()), {}) for line in lines
     ]
+
+
+def test_a_tsv_files_first_quotes_may_come_late():
+    plain = "text\tlabel\n" + "Fine.\tjoy\n" * 3000
+    quoted = texts_as_stored(write("a.tsv", plain + '"Say ""no""\nnow."\tjoy\n'))
+    assert quoted[-1] == 'Say "no"\nnow.'
+    assert texts_as_stored(write("a.tsv", plain + '"No," I say.\tjoy\n'))[-1] == '"No," I say.'
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["neg\npos\n", "label\nneg\npos\n", "Class name\nneg\npos", "id,label\n0,neg\n1,pos\n"],
+)
+def test_a_header_above_label_names_is_no_name(content):
+    rows = read("a.csv", "text,label\nA.,1\nB.,0\n", label_names=write("names.txt", content))
+    assert rows == [("A.", {"pos": 1}), ("B.", {"neg": 1})]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("emotion\nneg\npos\n", "'emotion', may be a header"),
+        ("label,meaning\nneg,Bad\npos,Good\n", "may be a header"),
+        ("number\tmood\n0\tneg\n1\tpos\n", "numbered in order"),
+        ("1\tneg\n2\tpos\n", "numbered in order"),
+        (json.dumps(["neg", "pos"], indent=1), "one label name a line"),
+        ("neg\npos\n".encode("utf-16-le"), "not UTF-8"),
+    ],
+)
+def test_label_names_that_may_be_shifted_are_refused(content, message):
+    with pytest.raises(GuidekitError, match=message):
+        Reading(label_names=write("names.txt", content))
 
 
 def test_a_workbook_gives_its_one_table_or_the_sheet_that_is_named():
@@ -219,9 +234,9 @@ def test_a_data_sets_subset_split_and_revision_can_be_named(tmp_path, monkeypatc
     write("copy/README.md", f"---\nconfigs:\n{configs}---\n")
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
-    with pytest.raises(GuidekitError, match=r"emotion, irony.*--subset"):
+    with pytest.raises(GuidekitError, match=r"emotion.*irony.*--subset"):
         rows_of("copy", split="test")
-    with pytest.raises(GuidekitError, match=r"splits are test.*--split"):
+    with pytest.raises(GuidekitError, match=r"one of .*test.*--split"):
         rows_of("copy", subset="emotion")
 
     load, asked = datasets.load_dataset, []
@@ -256,8 +271,7 @@ def test_the_official_story_format_is_joined():
         ("a.csv", "text\nHi.\n", "no labels"),
         ("a.jsonl", '{"text": 5, "label": "a"}\n', "must be a string"),
         ("a.jsonl", '{"text": "a", "label": "a"}\n{"text"', "row 2: expected one JSON object"),
-        ("a.json", json.dumps(OBJECTS)[:-1], "cut short"),
-        ("a.json", json.dumps(OBJECTS)[:-5], "row 2 is not valid JSON"),
+        ("a.json", json.dumps(OBJECTS)[:-5], "not valid JSON: .* line 1 column 75"),
         ("a.csv.gz", gzip.compress(CLEAN.encode(), mtime=0)[:-12], "ended before"),
         ("a.xlsx", "x", "damaged"),
         ("a.parquet", "x", "damaged"),

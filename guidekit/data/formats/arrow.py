@@ -9,7 +9,7 @@ from typing import Any
 from guidekit.data.names import column_key
 from guidekit.data.options import Reading
 from guidekit.data.table import Records, Table, keyed_columns
-from guidekit.support.errors import GuidekitError, listing, reason
+from guidekit.support.errors import GuidekitError, reason
 from guidekit.support.formats import parsing
 
 _BATCH_ROWS = 1000
@@ -35,33 +35,20 @@ def dataset_table(source: str, dataset: Any) -> Table:
 def load_dataset(source: str, reading: Reading) -> Any:
     """One split of `owner/name`, of `owner/name@revision`, or of a folder with a copy of one."""
     name, _, revision = (source, "", "") if Path(source).is_dir() else source.partition("@")
-    place = {"path": name, "revision": revision or None}
     with _quiet() as datasets:
         try:
             return datasets.load_dataset(
-                **place, name=reading.subset, split=reading.split or "train"
+                name, name=reading.subset, split=reading.split or "train", revision=revision or None
             )
-        except ValueError as error:
-            advice = _choices(datasets, place, reading)
-            raise GuidekitError(f"cannot read {source}: {advice or reason(error)}") from None
+        except ValueError as error:  # its first two lines list the subsets, or the splits
+            cause = " ".join(str(error).splitlines()[:2])[:1000]
+            raise GuidekitError(
+                f"cannot read {source}: {cause} (--subset and --split choose a part)"
+            ) from None
         except Exception as error:  # Arrow, the hub and the network have their own kinds
             raise GuidekitError(
                 f"{source} is no file, and the hub did not give it: {reason(error)}"
             ) from None
-
-
-def _choices(datasets: Any, place: dict[str, Any], reading: Reading) -> str | None:
-    """What the data set offers, if the fault is in the choice of its subset or split."""
-    try:
-        subsets = datasets.get_dataset_config_names(**place)
-        if reading.subset not in subsets and (reading.subset or len(subsets) > 1):
-            return f"its subsets are {listing(subsets)}; name one of them with --subset"
-        splits = datasets.get_dataset_split_names(**place, config_name=reading.subset)
-    except Exception:  # the first error says more
-        return None
-    if (reading.split or "train") not in splits:
-        return f"its splits are {listing(splits)}; name one of them with --split"
-    return None
 
 
 def _table(

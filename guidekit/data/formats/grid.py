@@ -1,6 +1,7 @@
 """Rows of cells, from a delimited file or a sheet: where the header is, and what lies below it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain
 
 from guidekit.data.names import USUAL, column_key
 from guidekit.data.options import Reading
@@ -15,76 +16,66 @@ def filled(cells: Cells) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def known_names(cells: Cells, reading: Reading) -> int:
+def known_names(cells: Cells, reading: Reading, usual: set[str] = USUAL) -> int:
     """How many cells are usual names of columns, or names that the flags give."""
-    flags = [reading.text_column or "", *reading.label_column]
-    given = {column_key(name) for name in flags if name and not name.isdecimal()}
-    keys = [column_key(cell) for cell in cells if len(cell) < 1000]
-    return sum(key in USUAL or key in given for key in keys)
+    flags = [reading.text_column, *reading.label_column]
+    known = usual | {column_key(name) for name in flags if name and not name.isdecimal()}
+    return sum(column_key(cell[:1000]) in known for cell in cells)
 
 
 def find_header(rows: Sequence[Cells], reading: Reading) -> int | None:
     """The place of the first row that has a known name, and only titles and notes above it."""
-    named = [place for place, cells in enumerate(rows) if known_names(cells, reading)]
-    headers = [place for place in named if _starts_table(rows, place, reading)]
-    if len(headers) > 1 and _is_title(rows, headers[0], headers[1], reading):
-        return headers[1]
-    return headers[0] if headers else None
-
-
-def _is_title(rows: Sequence[Cells], place: int, next_header: int, reading: Reading) -> bool:
-    """Whether a usual name that stands alone, such as "Emotions", is a title over the table."""
-    cells = rows[place]
-    stands_alone = filled(cells) == 1 and bool(cells[0].strip())
-    is_set_apart = len(cells) > 1 or not filled(rows[place + 1])
-    return stands_alone and (is_set_apart or known_names(rows[next_header], reading) > 1)
-
-
-def _starts_table(rows: Sequence[Cells], place: int, reading: Reading) -> bool:
-    above = [cells for cells in rows[:place] if filled(cells) and not cells[0].startswith("#")]
-    if known_names(rows[place], reading) > 1:
-        return True
-    return all(filled(cells) < filled(rows[place]) for cells in above)
+    widest_above, lone_name = 0, None
+    for place, cells in enumerate([] if reading.no_header else rows):
+        names, width = known_names(cells, reading), filled(cells)
+        if names > 1 or (names and width > max(widest_above, 1)):
+            return place
+        is_one_column = width == 1 and cells[-1].strip()
+        if is_one_column and known_names(cells, reading, {"text", "context"}):
+            return place
+        if names and width > widest_above:
+            lone_name = place  # such as "Emotions", which is a title if a header follows
+        if width and not cells[0].startswith("#"):
+            widest_above = max(widest_above, width)
+    return lone_name
 
 
 def first_row(rows: Sequence[Cells], reading: Reading) -> int:
     """The place of the header, or else of the first row that holds anything."""
-    header = None if reading.no_header else find_header(rows, reading)
+    header = find_header(rows, reading)
     if header is not None:
         return header
     return next((place for place, cells in enumerate(rows) if filled(cells)), 0)
 
 
 def grid_table(
-    source: str, first: Cells, rows: Iterable[tuple[int, Cells]], reading: Reading
+    source: str, above: Sequence[Cells], rows: Iterator[tuple[str, Cells]], reading: Reading
 ) -> Table:
-    """The table of numbered rows. The first of them has the cells `first`."""
+    """The table of located rows, whose first is the header unless `reading` says there is none."""
+    where, first = next(rows)
     if reading.no_header:
         columns = keyed_columns([str(place + 1) for place in range(len(first))], source)
-        return Table(source, columns, _records(source, list(columns), rows, None), "no header")
+        records = _records(list(columns), chain([(where, first)], rows), header=None)
+        return Table(source, columns, records, "no header")
     columns = keyed_columns(first, source)
-    return Table(source, columns, _records(source, list(columns), rows, first), "header")
+    records = _records(list(columns), rows, header=first)
+    return Table(source, columns, records, "header", skipped_rows=sum(map(any, above)))
 
 
-def _records(
-    source: str, keys: list[str], rows: Iterable[tuple[int, Cells]], header: Cells | None
-) -> Records:
+def _records(keys: list[str], rows: Iterator[tuple[str, Cells]], header: Cells | None) -> Records:
     least = len(keys)
     while header and least > 1 and not header[least - 1].strip():
         least -= 1
-    header_seen = False
-    for number, cells in rows:
+    for where, cells in rows:
         # Files that were joined repeat their header. In one column, the same word may be data.
-        if cells == header and (len(keys) > 1 or not header_seen):
-            header_seen = True
+        if cells == header and len(keys) > 1:
             continue
         is_empty_cell = len(keys) == 1 and cells == [""]
         if not "".join(cells).strip() and not is_empty_cell:
             continue
-        where = f"{source}, row {number}"
         if len(cells) < least:
             raise GuidekitError(f"{where} has only {len(cells)} of the table's {least} cells")
-        if len(cells) > len(keys) and filled(cells[len(keys) :]):
+        if filled(cells[len(keys) :]):
             raise GuidekitError(
                 f"{where} has {len(cells)} cells, and the table {len(keys)}; "
                 "put a text that holds the separator in double quotes"

@@ -1,64 +1,107 @@
-"""JSON Lines, a JSON array of objects, or one object that holds a whole table."""
+"""JSON Lines, a JSON array of objects or of strings, or one object that holds a whole table."""
 
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import chain, count
+from itertools import chain, islice
 from typing import Any
 
-from guidekit.data.table import Record, Records, Table, check_width, keyed_columns, no_rows
+from guidekit.data.table import (
+    Record,
+    Records,
+    Table,
+    check_width,
+    keyed_columns,
+    no_rows,
+    table_of_lines,
+)
 from guidekit.support import files
 from guidekit.support.errors import GuidekitError, brief
 
-_BETWEEN_VALUES = re.compile(r"[\s,]*")
+MOST_CHARACTERS = 200_000_000
+_VALUE_START = re.compile(r"[^\s,]")
 
 
 def json_table(source: str, pieces: Iterator[str], first_line: str) -> Table:
-    """`first_line` is the first of the pieces that holds anything."""
-    start = first_line.strip()
-    if start == "{" or start.startswith("["):
-        objects = _Values(source, pieces).objects()
-    else:
+    """JSON Lines is streamed, and any other JSON is parsed whole."""
+    if re.match(r"\s*\{\s*\S", first_line):
         objects = files.parse_json_lines(pieces, source)
-    return table_of_objects(source, _unwrapped(source, objects))
+    else:
+        values = _values(source, pieces)
+        if all(isinstance(value, str) for value in values):
+            return table_of_lines(source, _located(source, values))
+        objects = _located(source, values)
+    head = list(islice(objects, 1))
+    if head and (rows := _rows_inside(head[0][1])):
+        head += islice(objects, 1)
+        if len(head) == 1:
+            return table_of_objects(source, _located(source, rows))
+    return table_of_objects(source, chain(head, objects))
 
 
 def table_of_objects(source: str, objects: Iterable[tuple[str, Mapping[str, Any]]]) -> Table:
     """The table of located objects, whose keys may differ from one to the next."""
     columns: dict[str, str] = {}
     table = Table(source, columns, _keyed(objects, columns))
-    if not table.peek(1):
+    if not list(table.peek(1)):
         raise no_rows(source)
     return table
 
 
-def _keyed(objects: Iterable[tuple[str, Mapping[str, Any]]], columns: dict[str, str]) -> Records:
+def _keyed(objects: Iterable[tuple[str, Any]], columns: dict[str, str]) -> Records:
     """Records by column key. New keys are added to `columns`."""
     names, own = None, {}
     for where, item in objects:
+        if not isinstance(item, Mapping):
+            raise GuidekitError(f"{where}: expected a JSON object, not {brief(item)}")
         if tuple(item) != names:
             names = tuple(item)
             own = keyed_columns([str(name) for name in names], where)
-            columns.update({key: name for key, name in own.items() if key not in columns})
+            columns.update(own | columns)
             check_width(len(columns), where)
         yield where, dict(zip(own, item.values(), strict=True))
 
 
-def _unwrapped(source: str, objects: Records) -> Records:
-    """The objects, or the rows inside the first if it is a whole table and stands alone."""
-    first = next(objects, None)
-    if first is None:
-        return
-    rows = _rows_inside(first[1])
-    second = next(objects, None) if rows else None
-    if rows and second is None:
-        yield from ((f"{source}, row {number}", row) for number, row in enumerate(rows, 1))
-    else:
-        yield from chain([first], [second] if second else [], objects)
+def _values(source: str, pieces: Iterator[str]) -> list[Any]:
+    """The items of an array, or values that follow one another, as `jq` writes them."""
+    text = _whole_text(source, pieces)
+    values, place = [], 0
+    try:
+        while start := _VALUE_START.search(text, place):
+            value, place = json.JSONDecoder().raw_decode(text, start.start())
+            values.append(value)
+    except ValueError as error:
+        raise GuidekitError(f"{source} is not valid JSON: {error}") from None
+    except RecursionError:
+        raise files.too_deep(source) from None
+    items = values[0] if len(values) == 1 and isinstance(values[0], list) else values
+    if not items:
+        raise no_rows(source)
+    files.check_nesting(items, source)
+    return items
 
 
-def _rows_inside(whole: Record) -> list[Record]:
+def _whole_text(source: str, pieces: Iterator[str]) -> str:
+    kept, size = [], 0
+    for piece in pieces:
+        kept.append(piece)
+        size += len(piece)
+        if size > MOST_CHARACTERS:
+            raise GuidekitError(
+                f"{source} is over the limit of {MOST_CHARACTERS:,} characters; "
+                "save it as JSON Lines"
+            )
+    return "".join(kept)
+
+
+def _located(source: str, values: list[Any]) -> Iterator[tuple[str, Any]]:
+    return ((f"{source}, row {number}", value) for number, value in enumerate(values, 1))
+
+
+def _rows_inside(whole: Any) -> list[Record]:
     """The rows of `{"data": [...]}`, or of columns as `DataFrame.to_json` writes them."""
+    if not isinstance(whole, dict):
+        return []
     for key in ("data", "rows", "records"):
         rows = whole.get(key)
         if isinstance(rows, list) and all(isinstance(row, dict) for row in rows):
@@ -75,65 +118,3 @@ def _rows_inside(whole: Record) -> list[Record]:
     if len(columns) == 1 and not all(str(row).isdecimal() for row in index):
         return []  # one row, with weights by name
     return [{name: cells[row] for name, cells in columns.items()} for row in index]
-
-
-class _Values:
-    """Reads an array's items, or indented objects, holding about one of them at a time."""
-
-    def __init__(self, source: str, pieces: Iterator[str]) -> None:
-        self._source, self._pieces = source, pieces
-        self._text, self._place = "", 0
-        self._decoder = json.JSONDecoder()
-
-    def objects(self) -> Records:
-        is_array = self._next_character() == "["
-        self._place += is_array
-        for number in count(1):
-            if self._next_character() in ("]", ""):
-                break
-            where = f"{self._source}, row {number}"
-            value = self._value(where)
-            if not isinstance(value, dict):
-                raise GuidekitError(f"{where}: expected a JSON object, not {brief(value)}")
-            yield where, value
-        if is_array and self._next_character() != "]":
-            raise GuidekitError(f"{self._source} is cut short: its JSON array is not closed")
-        self._place += is_array
-        if self._next_character():
-            raise GuidekitError(f"{self._source} has more text after the end of its JSON")
-
-    def _next_character(self) -> str:
-        """Skip to the next value. At the end of the file, the result is empty."""
-        while True:
-            gap = _BETWEEN_VALUES.match(self._text, self._place)
-            self._place = gap.end() if gap else self._place
-            if self._place < len(self._text) or not self._read_more():
-                return self._text[self._place : self._place + 1]
-
-    def _value(self, where: str) -> Any:
-        while True:
-            try:
-                value, self._place = self._decoder.raw_decode(self._text, self._place)
-            except RecursionError:
-                raise files.too_deep(where) from None
-            except json.JSONDecodeError as error:
-                is_cut = error.msg.startswith("Unterminated") or len(self._text) - error.pos < 16
-                if is_cut and len(self._text) - self._place > files.MOST_LINE_CHARACTERS:
-                    raise files.too_long(where) from None
-                if not is_cut or not self._read_more():
-                    raise GuidekitError(f"{where} is not valid JSON: {error.msg}") from None
-            else:
-                files.check_nesting(value, where)
-                return value
-
-    def _read_more(self) -> bool:
-        """At least double what is left, so that a long value is not parsed once for each line."""
-        rest = self._text[self._place :]
-        more, size = [], 0
-        for piece in self._pieces:
-            more.append(piece)
-            size += len(piece)
-            if size > max(len(rest), 65_536):
-                break
-        self._text, self._place = rest + "".join(more), 0
-        return bool(more)

@@ -33,14 +33,12 @@ def open_workbook(source: str, path: Path, reading: Reading) -> Iterator[Table]:
         if not any(map(grid.filled, top)):
             raise no_rows(source)
         start = grid.first_row(top, reading)
-        width = max(map(len, top[start:]))
-        # A sheet stores no empty cells at the end of a row.
-        padded = (cells + [""] * (width - len(cells)) for cells in _rows(source, sheet))
-        rows = islice(enumerate(padded, 1), start, None)
-        first = top[start] + [""] * (width - len(top[start]))
-        table = grid.grid_table(source, first, rows, reading)
-        table.skipped_rows = sum(bool(grid.filled(cells)) for cells in top[:start])
-        yield table
+        rows = (
+            (f"{source}, row {number}", _padded(cells, len(top[0])))
+            for number, cells in enumerate(_rows(source, sheet), 1)
+            if number > start
+        )
+        yield grid.grid_table(source, top[:start], rows, reading)
 
 
 def _check_size(source: str, path: Path) -> None:
@@ -69,7 +67,13 @@ def _choose_sheet(source: str, sheets: list[Any], reading: Reading) -> Any:
 
 
 def _top(source: str, sheet: Any) -> list[grid.Cells]:
-    return list(islice(_rows(source, sheet), grid.HEADER_SEARCH_ROWS))
+    rows = list(islice(_rows(source, sheet), grid.HEADER_SEARCH_ROWS))
+    return [_padded(cells, max(map(len, rows))) for cells in rows]
+
+
+def _padded(cells: grid.Cells, width: int) -> grid.Cells:
+    """A sheet stores no empty cells at the end of a row."""
+    return cells + [""] * (width - len(cells))
 
 
 def _rows(source: str, sheet: Any) -> Iterator[grid.Cells]:
