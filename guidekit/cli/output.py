@@ -70,7 +70,7 @@ def deliver(
 
 def _key(made: "Samples", inputs_hash: str, observers: Sequence[object]) -> str:
     """A hash of all that decides the rows."""
-    from guidekit.evaluation.cells import identity
+    from guidekit.evaluation.keys import identity
 
     steering = [plugin for plugin in made.run.all_plugins if plugin not in observers]
     return identity(made.settings, made.total, inputs_hash, plugins=steering)

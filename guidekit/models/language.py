@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from itertools import zip_longest
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -48,8 +48,7 @@ class LanguageModel:
         are the tokens within its `given` spans. With nothing before it, the first token is not
         counted either.
         """
-        passages = zip_longest(texts, contexts, given, fillvalue="")
-        encoded = [self._encode(*passage) for passage in passages]
+        encoded = list(map(self._encode, texts, contexts or repeat(""), given or repeat(())))
         windows = [
             window
             for text, (ids, _) in enumerate(encoded)

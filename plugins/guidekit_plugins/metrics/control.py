@@ -50,7 +50,7 @@ def multi_label_fit(targets: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray
     """Each text's cross-entropy, and whether it is on target. Each label is a yes or a no."""
     terms = _surprise(targets, scores) + _surprise(1 - targets, 1 - scores)
     missed = ((targets > 0.5) & (scores <= 0.5)) | ((targets < 0.5) & (scores > 0.5))
-    return np.nansum(terms, 1), ~missed.any(1)
+    return np.nansum(terms, 1), missed.sum(1) == 0
 
 
 def single_label_fit(targets: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
