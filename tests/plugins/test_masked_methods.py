@@ -1,18 +1,79 @@
 """Each method's prediction on the masked process, against its formula on the true posterior."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
+from tokenizers import Tokenizer, decoders, models
 
 import guidekit
 from exact import GIVEN_LABEL, LABELS, SENTENCES, WORDS, shares
-from exact_masked import VOCABULARY, ExactMaskedModel, guided, joint, marginals, mixed
+from exact_masked import (
+    VOCABULARY,
+    ExactMaskedModel,
+    ExactNetwork,
+    WordCodec,
+    guided,
+    joint,
+    marginals,
+    mixed,
+)
 from guidekit import MASK, GuidekitError
 from guidekit.diffusion.masked.prediction import TokenPrediction
+from guidekit.models.masked import MaskedModel
 from guidekit.models.masked_classifier import BagShape, MaskedClassifier
-from guidekit_plugins.methods import adaptive, apg, particles
+from guidekit_plugins.methods import apg, particles
 
 MANY = {"n": 4000, "batch_size": 4000}
+
+END = "<end>"
+
+
+class PieceCodec(WordCodec):
+    """Joins its tokens as they are. It encodes only what is one token after a space."""
+
+    def __init__(self, pieces):
+        super().__init__(Tokenizer(models.WordLevel({p: i for i, p in enumerate(pieces)}, "?")))
+        self.tokenizer.decoder = decoders.Fuse()
+        self.end_tokens = frozenset(i for i, piece in enumerate(pieces) if piece == END)
+
+    def encode(self, text, after_space):
+        tokens = [self.tokenizer.token_to_id(" " + word) for word in text.split()]
+        if None in tokens:
+            raise GuidekitError(f"no tokens for {text}")
+        return tokens
+
+    def decode(self, rows):
+        return [text.partition(END)[0] for text in super().decode(rows)]
+
+
+class Independent(MaskedModel):
+    """Each place has its own fixed weights for the pieces. `read` keeps the network's inputs."""
+
+    layers, save, compile = 1, None, None
+    defaults = ExactMaskedModel.defaults
+
+    def __init__(self, pieces, weights):
+        network, logits = ExactNetwork(), torch.tensor(weights).float().log()
+        self.read, self.default_length, self.max_length = [], len(weights), len(weights) + 2
+
+        def forward(tokens, attention, condition, rows, places, skip_layers):
+            self.read.append(tokens)
+            return logits[places - (tokens.shape[1] - len(weights))]
+
+        network.forward, network.mask_id = forward, MASK
+        banned = torch.zeros(len(pieces), dtype=torch.bool)
+        super().__init__("independent", network, PieceCodec(pieces), [], {}, banned)
+
+    @property
+    def embeddings(self):
+        return torch.eye(self.x0_size)
+
+
+def texts(model, guidance, **options):
+    options = {"n": 60, "batch_size": 4000, **options}
+    return [sample.text for sample in guidekit.sample(model=model, guidance=guidance, **options)]
 
 
 def predictions(model, guidance, **options):
@@ -58,11 +119,10 @@ RULES = {
     "auto:scale=3": lambda state, f: mixed(
         (marginals(state, "glad"), 1 + 2 * f), (marginals(state, "glad", 0.5), -2 * f)
     ),
-    "adaptive:scale=3,share=0": lambda state, f: guided(state, 1 + 2 * f),
-    "adaptive:scale=3,share=1": lambda state, f: mixed(
+    "adaptive:scale=3,share=1,keep_condition=false": lambda state, f: mixed(
         (marginals(state, "glad"), 1 + 2 * f), (marginals([MASK] * 3), -2 * f)
     ),
-    "adaptive:scale=3,share=1,keep_condition=true": lambda state, f: mixed(
+    "adaptive:scale=3,share=1": lambda state, f: mixed(
         (marginals(state, "glad"), 1 + 2 * f), (marginals([MASK] * 3, "glad"), -2 * f)
     ),
 }
@@ -102,11 +162,14 @@ def test_progress_is_the_share_of_the_steps(exact_masked, options, weights):
         assert p == pytest.approx(guided(state, 1 + 2 * f)[place], abs=2e-4)
 
 
-def test_adaptive_hides_the_least_certain_written_tokens():
-    certainty = torch.tensor([[0.1, 0.9, 0.2, 0.5, 0.3, 0.0]])
-    written = torch.tensor([[False, True, True, True, True, False]])
-    hidden = adaptive.least_certain(certainty, written, 0.7)
-    assert hidden.nonzero()[:, 1].tolist() == [2, 4]
+@pytest.mark.parametrize(("share", "hidden"), [(0, [2]), (0.3, [2]), (0.7, [0, 2])])
+def test_adaptive_keeps_the_context_and_hides_at_least_one_least_certain_token(share, hidden):
+    """As in OpenDLM, it hides max(1, int(share·written)), here of four."""
+    model = Independent([" a", " b"], [[2, 1], [9, 1], [1, 1], [1, 5], [1, 1]])
+    texts(model, f"adaptive:share={share}", context="b a", order="left", n=1)
+    c, u = (tokens[0] for tokens in model.read[-2:])
+    assert u[:2].tolist() == [1, 0]
+    assert (c != u)[2:].nonzero()[:, 0].tolist() == hidden
 
 
 def test_apg_raises_no_token_that_both_branches_rule_out():
@@ -214,6 +277,127 @@ def test_keywords_weigh_a_token_by_the_chance_of_the_phrase_with_it_in_place(exa
     _, _, place, p = seen[0]
     assert (place, p[he]) == (0, pytest.approx(1, abs=1e-4))
     assert all(p[lost] > 0.999 for _, _, place, p in seen if place == 1)
+
+
+CITY = [" Paris", " paris", " PAR", " Par", "is", "IS", "ian", "'s", " ", "Paris", " in", END]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        *({"order": order} for order in ("left", "random", "confidence", "threshold:above=0")),
+        {"steps": 1},
+        {"steps": 2, "order": "margin", "temperature": 50},
+        {"temperature": 0},
+        {"schedule": "linear:rising=true"},
+        {"schedule": "stepped:levels=1/0", "mask_last": 2},
+        {"template": "in ___4 in"},
+    ],
+)
+def test_an_avoided_word_is_in_no_text(options):
+    model = Independent(CITY, [[4, 1, 1, 3, 3, 1, 2, 1, 1, 1, 1, 0.2]] * 6)
+    word = re.compile(r"\bparis\b", re.IGNORECASE)
+    assert any(map(word.search, texts(model, (), **options)))
+    assert not any(map(word.search, texts(model, "keywords:avoid=Paris", **options)))
+
+
+@pytest.mark.parametrize("place", [0, 1])
+@pytest.mark.parametrize("other", ["remask:scale=0.6", "reward:k=4"])
+def test_an_avoided_word_stays_out_beside_a_method_that_edits_the_state(other, place):
+    def loves_paris(texts):
+        return [[0.99, 0.01] if "paris" in text.lower() else [0.01, 0.99] for text in texts]
+
+    model = Independent(CITY, [[1, 0, 0, 4, 4, 0, 2, 0, 0, 0, 1, 0.2]] * 6)
+    guidance, options = [other], {"steps": 4, "n": 200}
+    guidance.insert(place, "keywords:avoid=paris")
+    if other.startswith("reward"):
+        options |= {"judge": guidekit.load_judge(loves_paris, labels=["y", "n"]), "target": "y"}
+    found = " ".join(texts(model, guidance, **options))
+    assert "Parisian" in found
+    assert not re.search(r"\bParis\b", found)
+
+
+def test_no_text_comes_out_with_an_avoided_word_that_a_later_plugin_wrote():
+    class Writing(guidekit.Guidance):
+        processes = ("masked",)
+
+        def edit_state(self, state):
+            return torch.zeros_like(state)
+
+    model = Independent(CITY, [[1] * len(CITY)] * 2)
+    assert "Paris Paris" not in texts(model, [Writing(), "keywords:avoid=paris"])
+    with pytest.raises(GuidekitError, match="another plugin wrote it; name keywords last"):
+        texts(model, ["keywords:avoid=paris", Writing()], steps=1)
+
+
+@pytest.mark.parametrize(
+    ("avoid", "pieces", "stays"),
+    [
+        ("the", [" the", "ory"], False),  # as one token after a space, it is banned outright
+        ("the", [" brea", "the"], True),
+        ("cat", [" c", "ats"], True),
+        ("cat", [" _", "Cat_"], False),
+        ("ice cream", [" ICE\n", " cream"], False),
+        ("ice cream", [" nice", " cream"], True),
+        ("don't", [" Don", "\u2019t"], False),
+        ("e-mail", [" e", " - mail"], False),
+        ("c++", [" C+", "+11"], False),
+        ("straße", [" STRAS", "SE"], False),
+        ("café", [" cafe", "\u0301"], False),
+        ("巴黎", ["在巴", "黎的"], False),
+    ],
+)
+def test_what_counts_as_an_avoided_word(avoid, pieces, stays):
+    model = Independent([*pieces, " so"], [[9, 0, 1], [0, 9, 1]])
+    (text,) = texts(model, {"name": "keywords", "avoid": [avoid]}, temperature=0, steps=1, n=1)
+    assert (text == "".join(pieces).strip()) == stays
+
+
+@pytest.mark.parametrize(
+    ("spec", "options", "cause"),
+    [
+        ("avoid=paris", {"prompt": "in Paris"}, "'Paris' is both given and avoided"),
+        ("avoid=paris,words=Paris", {}, "'Paris' is both wanted and avoided"),
+    ],
+)
+def test_an_avoided_word_that_is_also_asked_for_is_refused(spec, options, cause):
+    with pytest.raises(GuidekitError, match=cause):
+        texts(Independent(CITY, [[1] * len(CITY)] * 4), f"keywords:{spec}", length=4, **options)
+
+
+def test_avoiding_predicts_only_where_masks_open():
+    places = set()
+    observers = [lambda step: places.add(step.places.shape[1])]
+    texts(Independent(CITY, [[1] * len(CITY)] * 4), "keywords:avoid=in", observers=observers)
+    assert places == {1}
+
+
+def test_keywords_condition_on_a_word_before_the_end():
+    weights = np.array([[6, 1, 3], [4, 2, 4], [1, 3, 6]]) / 10
+    model = Independent([" hot", " soup", END], weights)
+    expected = {}
+    for tokens in np.ndindex(3, 3, 3):
+        (text,) = model.codec.decode([list(tokens)])
+        if "soup" in text:
+            expected[text] = expected.get(text, 0) + weights[range(3), tokens].prod()
+    found = texts(model, "keywords:words=soup", n=4000)
+    assert set(found) == set(expected)
+    for text, chance in expected.items():
+        assert found.count(text) / 4000 == pytest.approx(chance / sum(expected.values()), abs=0.025)
+
+
+@pytest.mark.parametrize("options", [{"order": "left"}, {"order": "confidence"}, {"steps": 3}])
+def test_a_wanted_word_is_not_left_behind_an_end_that_is_nearly_certain(options):
+    weights = [[1, 1e-9, 1e-3]] + [[1e-8, 1e-9, 1]] * 3 + [[1e-8, 1e-4, 1]] * 2
+    found = texts(Independent([" hot", " soup", END], weights), "keywords:words=soup", **options)
+    assert all("soup" in text for text in found)
+
+
+def test_a_wanted_word_comes_before_the_text_that_ends_a_chat_answer():
+    model = Independent([" hot", " soup", " [/A]"], [[9, 1e-3, 0], [0.01, 1e-3, 9], [1, 1, 0]])
+    model.codec.end_texts = ("[/A]",)
+    found = texts(model, "keywords:words=soup", order="left")
+    assert all("soup" in text.partition("[/A]")[0] for text in found)
 
 
 def test_particles_find_a_sentence_as_often_as_k_draws_do(exact_masked):

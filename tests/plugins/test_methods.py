@@ -1,6 +1,7 @@
 """Each method's prediction, against its formula on the true posterior."""
 
 import itertools
+import re
 
 import numpy as np
 import pytest
@@ -20,7 +21,7 @@ from exact import (
     traced,
 )
 from guidekit.diffusion.continuous.prediction import EmbeddingPrediction
-from guidekit_plugins.methods import apg, cfg, keywords, particles, zero_star
+from guidekit_plugins.methods import _chances, apg, cfg, particles, zero_star
 
 
 def logits_mixed(step, c, u, f):
@@ -146,12 +147,12 @@ def test_the_chance_of_a_keyword_is_that_found_by_counting():
     p = torch.rand(3, 4, generator=torch.manual_seed(0)).softmax(-1)
     texts = (text for text in itertools.product(range(4), repeat=3) if 2 in text)
     chance = sum(p[0, a] * p[1, b] * p[2, c] for a, b, c in texts).item()
-    assert keywords.log_present(p.log()[None], [2]).exp() == pytest.approx(chance, abs=1e-5)
-    assert keywords.log_absent(p.log()[None], [2]).exp() == pytest.approx(1 - chance, abs=1e-5)
-    assert keywords.log_present(p.log()[None], [0, 1, 3]).exp() == pytest.approx(
+    assert _chances.log_present(p.log()[None], [2]).exp() == pytest.approx(chance, abs=1e-5)
+    assert _chances.log_absent(p.log()[None], [2]).exp() == pytest.approx(1 - chance, abs=1e-5)
+    assert _chances.log_present(p.log()[None], [0, 1, 3]).exp() == pytest.approx(
         float(p[0, 0] * p[1, 1] * p[2, 3])
     )
-    assert keywords.log_present(p.log()[None], [0] * 4).isfinite()
+    assert _chances.log_present(p.log()[None], [0] * 4).isfinite()
 
 
 def test_keywords_at_scale_1_condition_on_the_word(exact, monkeypatch):
@@ -161,6 +162,22 @@ def test_keywords_at_scale_1_condition_on_the_word(exact, monkeypatch):
         guidekit.sample("glad", model=exact, guidance="keywords:words=lost,scale=1", **options)
     )
     assert found == pytest.approx([0, 0, 0, 0, 2 / 3, 1 / 3], abs=0.05)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"schedule": "stepped:levels=1/0"}, {"steps": 1}, {"template": "Tom went to ___ park."}],
+)
+def test_an_avoided_word_is_in_no_continuous_text(bundled, options):
+    def found(scale):
+        guidance = f"keywords:avoid=THE/a/he was,scale={scale}"
+        samples = guidekit.sample(
+            model=bundled, guidance=guidance, **{"steps": 3, "n": 4, "length": 8, **options}
+        )
+        return re.search(r"(?i)\b(the|a|he was)\b", " | ".join(sample.text for sample in samples))
+
+    assert found(scale=0)
+    assert not found(scale=0.01)  # too weak a push to do the work
 
 
 def test_best_of_k_finds_a_sentence_as_often_as_k_draws_do(exact):

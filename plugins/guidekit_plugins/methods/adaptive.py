@@ -1,4 +1,4 @@
-"""Adaptive classifier-free guidance (A-CFG), 2505.20199."""
+"""Adaptive classifier-free guidance (A-CFG), 2505.20199, as OpenDLM's sampler has it."""
 
 import math
 
@@ -8,13 +8,14 @@ from guidekit import MASK, Branch, Guidance, Prediction, Run, Step, option
 
 
 class Adaptive(Guidance):
-    """Classifier-free guidance whose u also has the least certain visible tokens masked."""
+    """Classifier-free guidance whose u has the least certain written tokens masked."""
 
     name = "adaptive"
     processes = ("masked",)
+    revision = 2
     scale: float = option(1.5, "as in cfg")
-    share: float = option(0.3, "ρ, of the written tokens that u does not see", low=0, high=1)
-    keep_condition: bool = option(False, "let u see the label and the context")
+    share: float = option(0.3, "ρ, of the written tokens, to mask; at least one", low=0, high=1)
+    keep_condition: bool = option(True, "let u see the label and the context; false adds cfg")
 
     def start(self, run: Run) -> None:
         run.predict_everywhere()
@@ -32,9 +33,10 @@ class Adaptive(Guidance):
 
 
 def least_certain(certainty: Tensor, written: Tensor, share: float) -> Tensor:
-    """A (rows, length) mask of that share of each row's written places, rounded down."""
+    """A (rows, length) mask of that share of each row's written places, and at least one."""
+    count = (share * written.sum(-1, keepdim=True).double()).floor().clamp(min=1)
     ranks = certainty.where(written, math.inf).argsort(dim=-1, stable=True).argsort(-1)
-    return written & (ranks + 1 <= share * written.sum(-1, keepdim=True).double() + 1e-9)
+    return written & (ranks < count)
 
 
 def guidance_methods() -> list[type[Guidance]]:

@@ -1,21 +1,37 @@
-"""The lexical guidance of Gulrajani and Hashimoto, 2305.18619."""
+"""The lexical guidance of Gulrajani and Hashimoto, 2305.18619, and a ban on avoided words."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from guidekit import MASK, Branch, Guidance, GuidekitError, Move, Prediction, Run, Step, option
-
-_RULED_OUT = -40.0  # the log-probability of a token at a place that holds another
+from guidekit import (
+    MASK,
+    Branch,
+    Guidance,
+    GuidekitError,
+    Move,
+    Prediction,
+    Run,
+    Step,
+    Unmasking,
+    option,
+)
+from guidekit_plugins.methods import _chances
+from guidekit_plugins.methods._avoided import AvoidedWords
 
 
 class Keywords(Guidance):
-    """Raise the probability that words appear in the text, or do not."""
+    """Raise the probability that words appear in the text, and keep other words out of it.
+
+    The schedule weighs the push. The ban holds at any weight, as given tokens do.
+    """
 
     name = "keywords"
     processes = ("continuous", "masked")
-    example = "words=dog,avoid=the"
+    example = "words=dog"
     words: tuple[str, ...] = option((), "words that should appear")
-    avoid: tuple[str, ...] = option((), "words that should not")
+    avoid: tuple[str, ...] = option((), "words that must not, in upper or lower case")
     scale: float = option(4.0, "multiplies the push; 0 is off", by_process={"masked": 1})
 
     def validate(self) -> None:
@@ -23,69 +39,110 @@ class Keywords(Guidance):
             raise GuidekitError("the option words is needed, as in keywords:words=dog/park")
 
     def start(self, run: Run) -> None:
-        self.wanted = [run.model.encode(word.strip()) for word in self.words]
-        self.unwanted = [run.model.encode(word.strip()) for word in self.avoid]
-        if max(map(len, self.wanted), default=0) > (run.settings.length or run.model.max_length):
+        self.run, model = run, run.model
+        self.wanted = [model.encode(word.strip()) for word in self.words]
+        if max(map(len, self.wanted), default=0) > (run.settings.length or model.max_length):
             raise GuidekitError("one of the words has more tokens than a whole text")
-        run.predict_everywhere()
+        if self.wanted:
+            run.predict_everywhere()
 
-    def edit_state(self, step: Step, state: Tensor, move: Move) -> Tensor | None:
+        self.avoided, self.unwanted = None, []
+        if self.avoid and self.scale:
+            self.avoided = AvoidedWords([word.strip() for word in self.avoid], model)
+            self.unwanted = self.avoided.spellings()
+            self.refuse(self.words, "is both wanted and avoided")
+
+        # A chat answer may also be cut at a text. The token that begins one counts as an end.
+        end_texts = getattr(model.codec, "end_texts", ())
+        starts = (model.encode(text, after_space=x)[0] for text in end_texts for x in (True, False))
+        self.ends = {*model.end_tokens, *starts}.difference(*self.wanted)
+        if self.avoid or self.ends:
+            self.revision = 2
+        if run.process == "masked":
+            self.is_end = token_mask(run, [*self.ends])
+            self.is_avoided = token_mask(run, [span[0] for span in self.unwanted if len(span) == 1])
+
+    def edit_state(self, step: Step, state: Tensor, move: Move | Unmasking) -> Tensor | None:
+        if isinstance(move, Move):
+            return self.pushed(step, state, move)
+        if not self.avoided or state is move.state:
+            return None
+        # Masked: undo an earlier plugin's edit of a row, if that spelt an avoided word.
+        blamed = self.avoided.blamed(state, (state != step.x_t) & (state != MASK))
+        return move.state.where(blamed.any(-1, keepdim=True), state)
+
+    def pushed(self, step: Step, state: Tensor, move: Move) -> Tensor | None:
         """Continuous: a step along the gradient."""
-        if step.process != "continuous" or step.last or not step.weight * self.scale:
+        if step.last or not step.weight * self.scale or not (self.wanted or self.unwanted):
             return None
         with torch.enable_grad():
             x = step.x_t.detach().requires_grad_()
             log_p = step.predict(Branch(step.condition), x).logits.log_softmax(-1)
-            (gradient,) = torch.autograd.grad(log_fit(log_p, self.wanted, self.unwanted).sum(), x)
+            terms = [_chances.log_present(log_p, span) for span in self.wanted]
+            terms += [_chances.log_absent(log_p, span) for span in self.unwanted]
+            (gradient,) = torch.autograd.grad(torch.stack(terms).sum(0).sum(), x)
         return state + step.weight * self.scale * move.variance * gradient
 
     def edit_prediction(self, step: Step, prediction: Prediction) -> Prediction | None:
+        if self.avoided and not step.store:
+            step.store["checked"] = True
+            self.refuse(step.model.decode(given_tokens(step)), "is both given and avoided")
+        if step.process == "masked":
+            return self.weighed(step, prediction)
+        return self.rounded(step, prediction) if step.last else None
+
+    def weighed(self, step: Step, prediction: Prediction) -> Prediction:
         """Masked: Bayes' rule. Weigh each token by the chance of success with it in place."""
-        if step.process != "masked" or not step.weight * self.scale:
+        if self.avoided:
+            prediction = prediction.without(self.is_avoided)
+        if self.wanted and (strength := step.weight * self.scale):
+            x0 = prediction.x0
+            chances = _chances.log_present_with_each_token(x0, step.x_t, self.wanted, self.is_end)
+            prediction = prediction.with_x0(x0 + strength * chances)
+        return prediction
+
+    def rounded(self, step: Step, prediction: Prediction) -> Prediction | None:
+        """Continuous: the text is read from it, so it must round to no avoided word."""
+        if not self.avoided:
             return None
-        # Only the words' tokens matter. All others are alike, and share one last column.
-        tokens = sorted({token for span in self.wanted + self.unwanted for token in span})
-        other = len(tokens)
-        column = step.x_t.new_full((prediction.x0.shape[-1],), other)
-        column[tokens] = torch.arange(other, device=column.device)
-        wanted, unwanted = (
-            [[tokens.index(token) for token in span] for span in spans]
-            for spans in (self.wanted, self.unwanted)
-        )
+        allowed = None if step.known is None else self.run.allowed_tokens(step.known)
+        x0 = self.avoided.rounded(prediction.x0, given_tokens(step), allowed)
+        return None if x0 is prediction.x0 else prediction.with_x0(x0)
 
-        certain = _RULED_OUT * (1 - torch.eye(other + 1, device=column.device)[:, :other])
-        masked = (step.x_t == MASK)[..., None]
-        log_p = prediction.x0[..., tokens].where(masked, certain[column[step.x_t]])
+    def reject(self, step: Step, state: Tensor) -> Tensor | None:
+        """Masked: tokens that spell an avoided word, and ends that leave a wanted one no room."""
+        if step.process != "masked":
+            return None
+        new = (step.x_t == MASK) & (state != MASK)
+        rejected = [self.avoided.blamed(state, new)] if self.avoided else []
+        if self.ends and step.weight * self.scale > 0:
+            new_ends = new & self.is_end[state]
+            for span in self.wanted:
+                had_room = _chances.has_room(state.masked_fill(new_ends, MASK), span, self.is_end)
+                is_cut_off = had_room & ~_chances.has_room(state, span, self.is_end)
+                rejected.append(new_ends & (new_ends.cumsum(-1) == 1) & is_cut_off[:, None])
+        return torch.stack(rejected).any(0) if rejected else None
 
-        # (rows, place that is tried, column that is tried there, length, tokens)
-        tried = torch.eye(step.length, dtype=torch.bool, device=column.device)[:, None, :, None]
-        trials = torch.where(tried, certain[:, None], log_p[:, None, None])
-        chances = log_fit(trials.flatten(0, 2), wanted, unwanted).view(trials.shape[:3])
-        return prediction.with_x0(prediction.x0 + step.weight * self.scale * chances[..., column])
+    def observe(self, step: Step, prediction: Prediction, state: Tensor) -> None:
+        if self.avoided and step.last:
+            texts = step.model.decode(step.tokens(prediction, state))
+            self.refuse(texts, "is avoided, but another plugin wrote it; name keywords last")
 
-
-def log_fit(log_p: Tensor, wanted: list[list[int]], unwanted: list[list[int]]) -> Tensor:
-    """(rows,) log-probability that all wanted spans appear, and no unwanted one."""
-    terms = [log_present(log_p, span) for span in wanted]
-    terms += [log_absent(log_p, span) for span in unwanted]
-    return torch.stack(terms).sum(0)
-
-
-def log_at_each_place(log_p: Tensor, span: list[int]) -> Tensor:
-    """(rows, places) log-probability that the span starts there, if tokens were independent."""
-    places = max(log_p.shape[1] - len(span) + 1, 0)
-    return torch.stack([log_p[:, i : i + places, token] for i, token in enumerate(span)]).sum(0)
+    def refuse(self, texts: Sequence[str], why: str) -> None:
+        if self.avoided and (word := self.avoided.found_in(texts)):
+            raise GuidekitError(f"{word!r} {why}")
 
 
-def log_absent(log_p: Tensor, span: list[int]) -> Tensor:
-    return torch.log1p(-(1 - 1e-6) * log_at_each_place(log_p, span).exp()).sum(-1)
+def given_tokens(step: Step) -> Tensor:
+    """(rows, length), with a mask at each free place."""
+    masks = torch.full_like(step.free, MASK, dtype=torch.long)
+    return masks if step.known is None else masks.where(step.free, step.known)
 
 
-def log_present(log_p: Tensor, span: list[int]) -> Tensor:
-    """log(1 − P(absent)), summed over where the span first occurs, which cannot underflow."""
-    here = log_at_each_place(log_p, span)
-    not_here = torch.log1p(-(1 - 1e-6) * here.exp())
-    return (here + not_here.cumsum(-1) - not_here).logsumexp(-1) if here.shape[1] else here.sum(-1)
+def token_mask(run: Run, tokens: list[int]) -> Tensor:
+    """(vocabulary,), True for these tokens."""
+    vocabulary = torch.arange(run.model.x0_size, device=run.model.device)
+    return torch.isin(vocabulary, vocabulary.new_tensor(tokens))
 
 
 def guidance_methods() -> list[type[Guidance]]:
