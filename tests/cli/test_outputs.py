@@ -181,6 +181,20 @@ def test_a_run_starts_anew_when_a_methods_network_has_changed(cli):
     assert rows_made_by(cli, *command) == list(range(7))
 
 
+def test_a_run_starts_anew_when_a_module_beside_its_plugin_has_changed(cli):
+    fade = (STORED.parent / "plugins/fade.py").read_text()
+    Path("fade.py").write_text(f"{fade}\ndef later():\n    import helper\n")
+    Path("helper.py").write_text("VALUE = 1")
+    method = ("--plugin", "fade.py", "--guidance", "fade")
+    command = (*SAMPLE, *method, "--model", STORED.parent / "format1/model", "-o", "out.jsonl")
+    with signalled_at(3):
+        cli.invoke(*command)
+    Path("helper.py").write_text("VALUE = 2")
+    assert rows_made_by(cli, *command) == list(range(7))
+    Path("helper.py").write_text("VALUE = 1")
+    assert rows_made_by(cli, *command) == [3, 4, 5, 6]
+
+
 def test_a_run_that_finished_no_row_leaves_nothing(cli):
     with signalled_at(0):
         cli.refuses("interrupted", *SAMPLE, "-o", "out.jsonl")
