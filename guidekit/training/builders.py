@@ -172,7 +172,7 @@ class AdapterBuilder(Builder):
             starting.start_from_adapter(self.base, self.stored)
         votes = self.base.network.label_votes
         if fresh and votes and not (self.stored and starting.take_votes(self.base, self.stored)):
-            fit_votes(votes, corpus.train)
+            fit_votes(votes, corpus.train, self.base.codec.pieces)
         return self.base
 
     def untrained(self, recipe: presets.Recipe) -> list[str]:

@@ -1,11 +1,14 @@
 """Fit an adapter's token votes to a corpus, by ridge regression."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+import regex
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from guidekit.data.corpus import Split
 from guidekit.models.hub.votes import LabelVotes, log_labels, vote_weight
@@ -16,6 +19,10 @@ _RIDGE = 0.25
 _ITERATIONS = 40
 _LEAST_ERROR = 0.05  # a variance. Without it, votes that are never wrong would count infinitely
 
+_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
+# A character that joins its neighbour in a word. U+FFFD stands for some of a character's bytes.
+_IN_A_WORD = regex.compile(rf"(?!{_UNSPACED})[\w'\u2019\ufffd-]")
+
 
 @dataclass(frozen=True)
 class _Bags:
@@ -23,7 +30,8 @@ class _Bags:
 
     matrix: Tensor
     transposed: Tensor
-    tokens: Tensor
+    tokens: Tensor  # of all texts, end to end
+    owners: Tensor  # the text of each
 
     @classmethod
     def of(cls, split: Split, rows: np.ndarray, vocabulary: int) -> Self:
@@ -38,7 +46,7 @@ class _Bags:
             (len(rows), vocabulary),
             check_invariants=True,
         )
-        return cls(matrix.coalesce(), matrix.T.coalesce(), tokens)
+        return cls(matrix.coalesce(), matrix.T.coalesce(), tokens, owners)
 
     def ridge(self, targets: Tensor) -> Tensor:
         """The (vocabulary, axes) votes, by conjugate gradients with a diagonal preconditioner."""
@@ -57,8 +65,12 @@ class _Bags:
 
 
 @torch.no_grad()
-def fit_votes(module: LabelVotes, split: Split) -> None:
-    """Votes that say nothing about held-out rows come out as zeros."""
+def fit_votes(module: LabelVotes, split: Split, pieces: Sequence[str]) -> None:
+    """`pieces` has each token's text. Votes that say nothing about held-out rows come out as zeros.
+
+    So do those of a piece of a word, since a vote pushes its token at every mask, whatever stands
+    beside it. Pieces stay in the regression, or `heart` would get the votes of `heartbroken`.
+    """
     vocabulary, axes = module.votes.shape
     rows = np.random.default_rng(0).permutation(len(split))
     rows = rows[split.lengths[rows].cumsum() <= _MOST_TOKENS]
@@ -71,13 +83,15 @@ def fit_votes(module: LabelVotes, split: Split) -> None:
     centre = logs.mean(0) @ widest
     targets = logs @ widest - centre
 
-    trial = _Bags.of(split, rows[held:], vocabulary).ridge(targets[held:])
+    bags = _Bags.of(split, rows, vocabulary)
+    is_word = whole_words(bags.tokens, bags.owners, pieces, vocabulary)[:, None]
+
+    trial = is_word * _Bags.of(split, rows[held:], vocabulary).ridge(targets[held:])
     guesses = _Bags.of(split, rows[:held], vocabulary).matrix @ trial
     trust = _ratio((guesses * targets[:held]).sum(), guesses.square().sum()).clamp(0, 1)
     errors = targets[:held] - trust * guesses
 
-    bags = _Bags.of(split, rows, vocabulary)
-    votes = trust * bags.ridge(targets)
+    votes = trust * is_word * bags.ridge(targets)
     to_axes = _independent_axes(errors, votes[bags.tokens])
     votes = votes @ to_axes
     module.projection.copy_(widest @ to_axes)
@@ -85,6 +99,18 @@ def fit_votes(module: LabelVotes, split: Split) -> None:
     module.votes.copy_(votes)
     module.mean.copy_(votes[bags.tokens].mean(0))
     module.variance.copy_(votes[bags.tokens].var(0))
+
+
+def whole_words(tokens: Tensor, owners: Tensor, pieces: Sequence[str], vocabulary: int) -> Tensor:
+    """A (vocabulary,) mask of the tokens that mostly stand alone in these texts."""
+    begins_in_word = torch.tensor([bool(_IN_A_WORD.match(piece[:1])) for piece in pieces])
+    ends_in_word = torch.tensor([bool(_IN_A_WORD.match(piece[-1:])) for piece in pieces])
+    joints = ends_in_word[tokens[:-1]] & begins_in_word[tokens[1:]] & (owners[:-1] == owners[1:])
+    is_joined = pad(joints, (1, 0)) | pad(joints, (0, 1))
+    alone, joined = (
+        tokens[where].bincount(minlength=vocabulary) for where in (~is_joined, is_joined)
+    )
+    return alone > joined
 
 
 def _independent_axes(errors: Tensor, votes: Tensor) -> Tensor:

@@ -1,15 +1,19 @@
 """An adapter's token votes, on texts whose labels come from known votes."""
 
+from importlib.resources import files
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
+from tokenizers import Tokenizer
 
 from guidekit import MASK
 from guidekit.models.hub.votes import LabelVotes
 from guidekit.training.votes import fit_votes
 
+MODERNBERT = "answerdotai/ModernBERT-base"
 WORDS, LABELS, LENGTH = 30, 3, 8
 TRUE_VOTES = np.random.default_rng(0).normal(0, 0.7, (WORDS, LABELS))
 
@@ -27,11 +31,12 @@ class Rows(SimpleNamespace):
         return len(self.lengths)
 
 
-def fitted(tokens, labels):
+def fitted(tokens, labels, pieces=(" word",) * WORDS):
     lengths = np.full(len(tokens), tokens.shape[1])
     starts = lengths.cumsum() - lengths
     module = LabelVotes(labels.shape[1], WORDS + 1)
-    fit_votes(module, Rows(tokens=tokens.flatten(), lengths=lengths, starts=starts, labels=labels))
+    rows = Rows(tokens=tokens.flatten(), lengths=lengths, starts=starts, labels=labels)
+    fit_votes(module, rows, pieces)
     return module
 
 
@@ -65,6 +70,51 @@ def test_a_word_that_gives_its_label_away_gains_two_nats():
     labels = np.eye(2, dtype="f4")[(tokens[:, 0] == 0).astype(int)]
     added = fitted(tokens, labels)(torch.tensor([[MASK] + [1] * 7]), torch.tensor([[0.0, 1]]))
     assert added[0, 0] == added.max() == 2
+
+
+@pytest.mark.parametrize(
+    ("telling", "pushed"),
+    [
+        ([" so", " angry"], [True, True]),
+        (["Angry", "!"], [True, True]),
+        (["Ang", "ry"], [False, False]),
+        ([" didn", "'t"], [False, False]),
+        ([" \ufffd", "\ufffd"], [False, False]),
+        (["很", "生气"], [True, True]),
+    ],
+)
+def test_no_piece_of_a_word_is_pushed(telling, pushed):
+    """Half of the texts begin with the two telling tokens, which give their label away."""
+    tokens = texts(2000, seed=6)[0].clip(min=2)
+    tokens[::2, :2] = 0, 1
+    labels = np.resize(np.eye(2, dtype="f4"), (2000, 2))
+    module = fitted(tokens, labels, [*telling, *[" word"] * WORDS])
+    added = module(torch.full((1, LENGTH), MASK), torch.tensor([[1.0, 0]]))
+    assert (added[0, :2] != 0).tolist() == pushed
+
+
+def test_a_word_gets_no_votes_from_a_longer_one_that_it_begins():
+    heart, broken, happy = 0, 1, 2
+    tokens = texts(3000, seed=7)[0].clip(min=3)
+    tokens[::3, :2], tokens[1::3, :2], tokens[2::6, 0] = (heart, broken), (heart, happy), heart
+    labels = np.resize(np.array([[0.9, 0.1], [0.1, 0.9], [0.5, 0.5]], "f4"), (3000, 2))
+    votes = fitted(tokens, labels, [" heart", "broken", *[" word"] * WORDS]).votes.abs()
+    assert votes[broken] == 0 < votes[heart] < 0.05 * votes[happy]
+
+
+@pytest.mark.hub(MODERNBERT)
+def test_the_bundled_adapter_has_votes_for_words_alone():
+    from huggingface_hub import hf_hub_download
+
+    tokenizer = Tokenizer.from_file(hf_hub_download(MODERNBERT, "tokenizer.json"))
+    weights = load_file(files("guidekit") / "assets/stories/model.safetensors")
+
+    def has_votes(text):
+        tokens = tokenizer.encode(text, add_special_tokens=False).ids
+        return weights["label_votes.votes"][tokens].any(1)
+
+    assert has_votes("Unfortunately angry police officers yelled").all()
+    assert not has_votes("Angry irked giggled").any()
 
 
 def test_no_label_and_an_unseen_token_add_nothing(votes):
