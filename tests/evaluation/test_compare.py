@@ -390,3 +390,15 @@ def test_a_judge_that_steers_and_scores_is_known_under_any_name(compare, scorers
     results = compare(methods=methods, labels="space=space,kitchen=kitchen")
     (note,) = results["settings"]["notes"]
     assert note.startswith("reward:k=2,judge=copy/ steers by the judge that scores it")
+
+
+def test_a_change_to_a_local_models_chat_template_makes_its_rows_afresh(compare, networks):
+    shutil.copytree(networks.dream, "chat")
+    options = {"model": "chat", "context": "Hi.", "length": 2, "metrics": "variety"}
+    before = compare(methods="cfg", **options)["cells"][2]["samples"]
+    template = Path("chat/chat_template.jinja")
+    template.write_text("Be brief. " + template.read_text())
+    assert compare(methods="cfg", **options)["cells"][2]["samples"] != before
+    (row, _) = read_rows(Path("out", before))
+    with pytest.raises(guidekit.GuidekitError, match="tokenizer of chat has changed"):
+        guidekit.sample(**row["settings"]["arguments"])
