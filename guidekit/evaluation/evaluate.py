@@ -7,8 +7,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from guidekit.data.cells import checked_text
-from guidekit.data.choosing import text_columns
-from guidekit.data.columns import Target, texts_and_targets
+from guidekit.data.columns import Target, text_columns, texts_and_targets
 from guidekit.data.formats.json_records import table_of_objects
 from guidekit.data.options import Reading
 from guidekit.data.sentences import split_sentences
