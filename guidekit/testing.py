@@ -1,5 +1,5 @@
 """The conformance kit, for a plugin's own tests."""
 
-from guidekit.plugin.conformance.kit import assert_conforms, check_plugin
+from guidekit.conformance.kit import assert_conforms, check_plugin
 
 __all__ = ["assert_conforms", "check_plugin"]

@@ -7,9 +7,9 @@ import torch
 from tokenizers import Tokenizer, models
 
 import guidekit
-from guidekit.diffusion.continuous.prediction import EmbeddingPrediction
-from guidekit.models.continuous import ContinuousModel
-from guidekit.models.denoiser import Architecture, Denoiser
+from guidekit.models.continuous.denoiser import Architecture, Denoiser
+from guidekit.models.continuous.model import ContinuousModel
+from guidekit.models.prediction import EmbeddingPrediction
 from guidekit.models.statistics import UnitStatistics
 
 WORDS = ["he", "she", "won", "lost", "sat", "today", "again"]
@@ -39,10 +39,10 @@ class ExactModel(ContinuousModel):
         super().__init__("exact", network, tokenizer, LABELS, {"sentence": about}, True)
         self.calls = []
 
-    def predict(self, query):
-        groups, condition = len(query.conditions), query.conditions.flatten(0, 1)
-        x_t, level, skip_layers = query.state.repeat(groups, 1, 1), query.level, query.skip_layers
-        previous = self._self_conditioning(query)
+    def predict(self, queries, decoding):
+        groups, condition = len(queries), torch.cat([query.condition(2) for query in queries])
+        x_t, level = queries[0].state.repeat(groups, 1, 1), queries[0].level
+        previous, skip_layers = self._self_conditioning(queries), decoding.skip_layers
         self.calls.append(SimpleNamespace(x_t=x_t, condition=condition, previous=previous))
         unlabelled = condition.sum(-1, keepdim=True) == 0
         prior = condition.where(~unlabelled, 0.5) @ torch.tensor(GIVEN_LABEL, dtype=torch.float32)

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from exact import GIVEN_LABEL, LABELS, SENTENCES, TOKENS, WORDS
 from guidekit import MASK
 from guidekit.models.codec import Codec, Frame
-from guidekit.models.masked import MaskedModel, MaskedNetwork
+from guidekit.models.masked.model import MaskedModel, MaskedNetwork
 from guidekit.models.statistics import UnitStatistics
 
 VOCABULARY = WORDS + LABELS

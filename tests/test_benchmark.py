@@ -19,13 +19,13 @@ from guidekit.benchmark import (
     timing,
 )
 from guidekit.diffusion.randomness import Randomness
-from guidekit.models.continuous import ContinuousModel
-from guidekit.models.denoiser import Architecture, Denoiser
+from guidekit.hooks.settings import Settings
+from guidekit.models.continuous.denoiser import Architecture, Denoiser
+from guidekit.models.continuous.model import ContinuousModel
 from guidekit.sampling.batch import Batch
 from guidekit.sampling.loop import denoise
 from guidekit.sampling.plan import plans
 from guidekit.sampling.requests import Requests
-from guidekit.sampling.settings import Settings
 from guidekit.support.devices import has_onednn
 from guidekit.training.denoiser import DenoiserTask
 from guidekit.training.presets import merged
@@ -104,7 +104,7 @@ def test_a_gpu_is_timed_on_the_batches_that_train_would_choose(monkeypatch, pres
     def stop(recipe, *_, **changes):
         raise TimeoutError(changes.get("batch_tokens"))
 
-    monkeypatch.setattr("guidekit.training.filling.gpu_memory", lambda _: 80 * 2**30)
+    monkeypatch.setattr("guidekit.training.batch_sizing.gpu_memory", lambda _: 80 * 2**30)
     monkeypatch.setattr("guidekit.benchmark.training._corpus", lambda *_: None)
     monkeypatch.setattr("guidekit.benchmark.training._trainer", stop)
     with pytest.raises(TimeoutError, match=str(tokens)):

@@ -13,7 +13,7 @@ import pytest
 
 import guidekit
 from exact import traced
-from guidekit.models.continuous import ContinuousModel
+from guidekit.models.continuous.model import ContinuousModel
 from guidekit.plugin.registry import Registry
 
 ROOT = Path(__file__).parents[1]

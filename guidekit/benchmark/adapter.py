@@ -4,6 +4,7 @@ import torch
 
 from guidekit.benchmark import timing
 from guidekit.benchmark.timing import Figures, Work
+from guidekit.diffusion.processes import PROCESSES
 from guidekit.diffusion.randomness import Randomness
 from guidekit.models.hub.adapter import AdapterModel, AdapterShape
 from guidekit.models.hub.model import HubModel
@@ -38,7 +39,9 @@ def _gradients(model: AdapterModel) -> Work:
 
     def once() -> float:
         same_masks = Randomness(model.device, 0)
-        model.process.loss(model, tokens, labels, same_masks, TrainConfig()).mean().backward()
+        PROCESSES[model.process].loss(
+            model, tokens, labels, same_masks, TrainConfig()
+        ).mean().backward()
         return tokens.numel()
 
     return once

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from guidekit.diffusion.continuous.noise import noised, sqrt
 from guidekit.diffusion.continuous.update import ddim
 from guidekit.diffusion.process import Places
-from guidekit.models.denoiser import Architecture
+from guidekit.hooks import noise
+from guidekit.hooks.run import Run
+from guidekit.models.continuous.denoiser import Architecture
+from guidekit.models.continuous.gaussian import noised, sqrt
 from guidekit.models.model import Query
-from guidekit.sampling import noise
 from guidekit.sampling.plan import Plan
-from guidekit.sampling.run import Run
 
 
 class Plain(nn.Module):

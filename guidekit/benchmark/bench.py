@@ -12,8 +12,8 @@ from guidekit.benchmark import continuous, losses, training, untrained
 from guidekit.benchmark import scaling as whole_commands
 from guidekit.benchmark.subject import Subject
 from guidekit.benchmark.timing import Figures
-from guidekit.models.continuous import ContinuousModel
-from guidekit.models.denoiser import Architecture
+from guidekit.models.continuous.denoiser import Architecture
+from guidekit.models.continuous.model import ContinuousModel
 from guidekit.models.loading import load_model, speed_up
 from guidekit.plugin.options import Options, option
 from guidekit.support import devices

@@ -8,17 +8,17 @@ import torch
 from guidekit.benchmark import baselines, operations, timing
 from guidekit.benchmark.timing import Figures, Work
 from guidekit.evaluation.evaluate import evaluate
-from guidekit.models.continuous import ContinuousModel
+from guidekit.hooks.guidance import Guidance
+from guidekit.hooks.run import Run
+from guidekit.hooks.settings import Settings
+from guidekit.models.continuous.model import ContinuousModel
 from guidekit.models.model import Model
-from guidekit.plugin.base import Guidance
 from guidekit.plugin.registry import Registry
 from guidekit.sampling.batch import Batch
 from guidekit.sampling.loop import denoise
 from guidekit.sampling.plan import plans
 from guidekit.sampling.requests import Requests
-from guidekit.sampling.run import Run
 from guidekit.sampling.sample import sample
-from guidekit.sampling.settings import Settings
 from guidekit.support.devices import uses_bf16
 
 _STORY_LENGTH, _SENTENCE_LENGTH, _STEPS, _SCALE = 58, 12, 2, 3.0

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from guidekit.benchmark.timing import Figures
 from guidekit.data.reading import Rows
+from guidekit.diffusion.processes import PROCESSES
 from guidekit.diffusion.randomness import Randomness
 from guidekit.models.model import Model
 from guidekit.sampling.sample import sample
@@ -66,5 +67,7 @@ def _text_losses(model: Model, batches: list[Tensor], bf16: bool) -> Tensor:
         no_label = torch.zeros(len(tokens), len(model.labels), device=model.device)
         random = Randomness(model.device, number)
         with autocast(model.device, bf16):
-            sums.append(model.process.loss(model, tokens, no_label, random, config).sum(-1))
+            sums.append(
+                PROCESSES[model.process].loss(model, tokens, no_label, random, config).sum(-1)
+            )
     return torch.cat(sums).cpu()

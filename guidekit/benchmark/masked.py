@@ -7,15 +7,16 @@ from torch import Tensor
 
 from guidekit.benchmark import masked_baselines, timing
 from guidekit.benchmark.timing import Figures, Work
-from guidekit.models.masked import MaskedModel
-from guidekit.plugin.base import Guidance, Order
+from guidekit.diffusion.masked.order import Order
+from guidekit.hooks.guidance import Guidance
+from guidekit.hooks.run import Run
+from guidekit.hooks.settings import Settings
+from guidekit.models.masked.model import MaskedModel
 from guidekit.plugin.registry import Registry
 from guidekit.sampling.batch import Batch
 from guidekit.sampling.loop import denoise
 from guidekit.sampling.plan import Plan, plans
 from guidekit.sampling.requests import Requests
-from guidekit.sampling.run import Run
-from guidekit.sampling.settings import Settings
 from guidekit.sampling.stream import stream
 from guidekit.support.devices import sampling_precision
 

@@ -8,14 +8,14 @@ import math
 import torch
 from torch import Tensor
 
-from guidekit.diffusion.masked import MASK
-from guidekit.diffusion.masked.drawing import Draw, categorical, group_size
+from guidekit.diffusion.discrete.drawing import Draw, categorical, group_size
 from guidekit.diffusion.process import Places
-from guidekit.models.masked import MaskedModel
-from guidekit.models.model import Context, Query
-from guidekit.sampling import noise
+from guidekit.hooks import noise
+from guidekit.hooks.run import Run
+from guidekit.models.codec import MASK, Context
+from guidekit.models.masked.model import MaskedModel
+from guidekit.models.model import Query
 from guidekit.sampling.plan import Plan
-from guidekit.sampling.run import Run
 from guidekit.support.devices import autocast
 
 

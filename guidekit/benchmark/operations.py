@@ -3,7 +3,7 @@
 Softmaxes, norms, the optimiser, and products that are made once a row are left out.
 """
 
-from guidekit.models.denoiser import Architecture
+from guidekit.models.continuous.denoiser import Architecture
 
 
 def forward(shape: Architecture, vocabulary: int, length: float, branches: int = 1) -> float:

@@ -6,7 +6,7 @@ from typing import Any
 
 from guidekit.benchmark import adapter, continuous, losses, masked, scaling
 from guidekit.benchmark.timing import Figures
-from guidekit.models.continuous import ContinuousModel
+from guidekit.models.continuous.model import ContinuousModel
 from guidekit.models.hub.model import HubModel
 from guidekit.models.loading import load_model, read_model
 

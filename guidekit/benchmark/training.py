@@ -17,7 +17,7 @@ from guidekit.benchmark.timing import Figures, Work
 from guidekit.data.corpus import Corpus, Split, write_splits
 from guidekit.models.model import Model
 from guidekit.support.devices import has_fast_int8
-from guidekit.training import filling, presets
+from guidekit.training import batch_sizing, presets
 from guidekit.training.config import TrainConfig
 from guidekit.training.denoiser import DenoiserTask
 from guidekit.training.loop import Trainer
@@ -62,11 +62,11 @@ def measure(
 
 
 def _filling(recipe: presets.Recipe, bundled: Model, workspace: Workspace) -> dict[str, Any]:
-    memory = filling.gpu_memory(workspace.accelerator)
+    memory = batch_sizing.gpu_memory(workspace.accelerator)
     if memory is None:
         return {}
-    fitting = filling.fitting_tokens(untrained.continuous_model(recipe, bundled), memory)
-    return filling.filling_options(recipe.training, [], fitting, corpus_tokens=10**9)
+    fitting = batch_sizing.fitting_tokens(untrained.continuous_model(recipe, bundled), memory)
+    return batch_sizing.gpu_batch_options(recipe.training, [], fitting, corpus_tokens=10**9)
 
 
 def _corpus(folder: Path, vocabulary: int, labels: list[str], rows: int) -> Corpus:

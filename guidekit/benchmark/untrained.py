@@ -5,10 +5,10 @@ from pathlib import Path
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from guidekit.models.continuous import ContinuousModel
-from guidekit.models.denoiser import Denoiser
+from guidekit.models.continuous.denoiser import Denoiser
+from guidekit.models.continuous.model import ContinuousModel
 from guidekit.models.model import Model
-from guidekit.models.quiet import quiet_transformers
+from guidekit.models.storage.quiet import quiet_transformers
 from guidekit.training.presets import Recipe
 
 _MARKERS = {"unk": "[UNK]", "cls": "[CLS]", "sep": "[SEP]", "pad": "[PAD]", "mask": "[MASK]"}

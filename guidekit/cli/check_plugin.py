@@ -12,6 +12,7 @@ from guidekit.support.terminal import printable
 @flags.plugin
 @flags.model
 @flags.network
+@flags.order
 @flags.device
 def command(name: str, **options: Any) -> None:
     """Run the conformance kit on a plugin, given as NAME[:key=value,...]."""

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from guidekit.sampling.settings import Settings
+from guidekit.hooks.settings import Settings
 from guidekit.support.distributed import is_main
 from guidekit.support.terminal import printable
 
@@ -59,6 +59,7 @@ network = together(
         "--trust-remote-code", is_flag=True, default=None, help="Run code from its repository."
     ),
 )
+order = click.option("--order", metavar="SPEC", help="Masked: which masks open next.")
 judge = click.option("--judge", metavar="builtin|DIR|HUB_ID", help="A classifier of texts.")
 corpus = click.option("--corpus", metavar="FILE", help="Real texts, to measure against.")
 plugin = click.option(
@@ -110,7 +111,7 @@ sampler = together(
     click.option("--contexts", metavar="FILE", help="Masked: one text for each row's context."),
     click.option("--prompt", metavar="TEXT", help="The beginning of each text."),
     click.option("--template", metavar="TEXT", help='A text with gaps: "Tom ___ because ___3."'),
-    click.option("--order", metavar="SPEC", help="Masked: which masks open next."),
+    order,
     settings(),
     device,
     plugin,

@@ -17,8 +17,8 @@ from guidekit.support.labels import target_title
 from guidekit.support.terminal import printable
 
 if TYPE_CHECKING:
+    from guidekit.hooks.sample import Sample
     from guidekit.sampling.sample import Samples
-    from guidekit.sampling.stream import Sample
 
 options = flags.together(
     flags.as_json,

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from guidekit.data import cells, names
 from guidekit.data.classes import ClassColumn
 from guidekit.data.counts import LabelCounts
-from guidekit.data.options import Reading
+from guidekit.data.options import ReadOptions
 from guidekit.data.sources import Source
 from guidekit.data.table import Record, Records, Table
 from guidekit.data.weights import NumberColumns, WeightColumns
@@ -19,7 +19,7 @@ _ROWS_AHEAD, _VECTORS_AHEAD = 100_000, 1000
 _log = logging.getLogger(__name__)
 
 
-def read_texts(source: PathLike, reading: Reading) -> Iterator[tuple[str, str]]:
+def read_texts(source: PathLike, reading: ReadOptions) -> Iterator[tuple[str, str]]:
     """Each row's location, and its text as it was typed, which may be empty."""
     with Source(source, reading).open() as table:
         keys = text_columns(table, reading)
@@ -27,7 +27,7 @@ def read_texts(source: PathLike, reading: Reading) -> Iterator[tuple[str, str]]:
             yield where, _text(record, keys, where)
 
 
-def read_contexts(source: PathLike, reading: Reading) -> Iterator[tuple[str, str]]:
+def read_contexts(source: PathLike, reading: ReadOptions) -> Iterator[tuple[str, str]]:
     """Each row's location, and its `context` as it was typed. `text_column` names another."""
     with Source(source, reading).open() as table:
         if reading.text_column:
@@ -45,7 +45,7 @@ def read_contexts(source: PathLike, reading: Reading) -> Iterator[tuple[str, str
             yield where, context
 
 
-def read_targets(source: PathLike, reading: Reading) -> Iterator[tuple[str, Target]]:
+def read_targets(source: PathLike, reading: ReadOptions) -> Iterator[tuple[str, Target]]:
     """Each row's location, and its target: a label's name, or weights by name."""
     with Source(source, reading).open() as table:
         column = _target_columns(table, reading, texts=[])
@@ -58,7 +58,7 @@ def read_targets(source: PathLike, reading: Reading) -> Iterator[tuple[str, Targ
 
 
 def texts_and_targets(
-    table: Table, reading: Reading
+    table: Table, reading: ReadOptions
 ) -> Iterator[tuple[str, str, Target | None, Record]]:
     """Each row's location, text, target and cells. Either every row has a target, or none has.
 
@@ -71,7 +71,7 @@ def texts_and_targets(
         yield where, _text(record, keys, where), target, record
 
 
-def text_columns(table: Table, reading: Reading) -> list[str]:
+def text_columns(table: Table, reading: ReadOptions) -> list[str]:
     """The column of the text, or those of its sentences."""
     if reading.text_column:
         return [table.column(reading.text_column, "--text-column")]
@@ -89,14 +89,16 @@ def text_columns(table: Table, reading: Reading) -> list[str]:
     return [found]
 
 
-def given_label_columns(table: Table, reading: Reading) -> list[str]:
+def given_label_columns(table: Table, reading: ReadOptions) -> list[str]:
     keys = [table.column(given, "--label-column") for given in reading.label_column]
     if len(set(keys)) < len(keys):
         raise GuidekitError(f"{table.source}: --label-column gives one column twice")
     return keys
 
 
-def label_columns(table: Table, keys: list[str], reading: Reading, rows: Records) -> LabelColumns:
+def label_columns(
+    table: Table, keys: list[str], reading: ReadOptions, rows: Records
+) -> LabelColumns:
     """One column holds classes, and several hold a weight for each label."""
     if len(keys) > 1:
         return WeightColumns(table, keys, reading.label_names)
@@ -107,7 +109,7 @@ def _text(record: Record, keys: list[str], where: str) -> str:
     return " ".join(filter(None, (cells.checked_text(record.get(key), where) for key in keys)))
 
 
-def _target_columns(table: Table, reading: Reading, texts: list[str]) -> LabelColumns | None:
+def _target_columns(table: Table, reading: ReadOptions, texts: list[str]) -> LabelColumns | None:
     if texts and reading.label_column == ("none",) and "none" not in table.columns:
         return None
     keys = given_label_columns(table, reading) or _named_target(table, texts)

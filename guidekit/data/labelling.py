@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from guidekit.data.options import Reading
+from guidekit.data.options import ReadOptions
 from guidekit.data.reading import Row, Rows, Sources, source_list
 from guidekit.models.judges.base import Judge
 from guidekit.models.judges.loading import JudgeSource, Labels, load_judge
@@ -45,7 +45,7 @@ def label(
     was interrupted goes on from its finished chunks when it is repeated. `labels` names the
     judge's outputs, and the other options are the reader's.
     """
-    reading = Reading.take_all(options, "label")
+    reading = ReadOptions.take_all(options, "label")
     output = files.check_output_file(output, source_list(inputs), "judge")
     if not output.name.lower().removesuffix(".gz").endswith((".jsonl", ".json", ".ndjson")):
         raise GuidekitError(

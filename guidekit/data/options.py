@@ -19,7 +19,7 @@ _MAYBE_HEADER = {"id", "index", "name", "names", *LABEL, *CLASS}
 _NUMBERED_NAME = re.compile(r"(\d{1,9})(?:\t|[,;:](?!\d))\s*(.+)")
 
 
-class Reading(Options):
+class ReadOptions(Options):
     """What a file cannot say of itself. Columns are given by name, or by number from 1."""
 
     text_column: str | None = option(None, "the column of the text")

@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 
 from guidekit.data.corpus import HEADER, Corpus, load_corpus, write_splits
 from guidekit.data.counts import LabelCounts
-from guidekit.data.options import MOST_LABELS, Reading
+from guidekit.data.options import MOST_LABELS, ReadOptions
 from guidekit.data.reading import Row, Rows, Sources, source_list
 from guidekit.data.tokenizer import train_tokenizer
 from guidekit.models.loading import load_model
@@ -54,7 +54,7 @@ def prepare(
     `model`, the tokenizer and the length limit are that model's, as its fine-tunes and
     classifiers need.
     """
-    reading = Reading.take(options, "prepare")
+    reading = ReadOptions.take(options, "prepare")
     tokenizer = None
     if model is not None:
         if "vocabulary" in options:
@@ -71,7 +71,7 @@ def build_corpus(
     output: Path,
     options: CorpusOptions,
     tokenizer: Tokenizer | Encode | None = None,
-    reading: Reading | None = None,
+    reading: ReadOptions | None = None,
 ) -> Corpus:
     """Prepare with the given tokenizer, or with one trained on the training part."""
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
@@ -101,7 +101,7 @@ def build_corpus(
     return corpus
 
 
-def digests(inputs: Sources, reading: Reading | None = None) -> list[str]:
+def digests(inputs: Sources, reading: ReadOptions | None = None) -> list[str]:
     """What identifies the inputs: a hash of each file or its hub id, and how they were read."""
     found = []
     for source in source_list(inputs):

@@ -13,7 +13,7 @@ from guidekit.data import names
 from guidekit.data.cells import clean_text, is_empty, is_missing, is_null
 from guidekit.data.classes import ClassColumn, check_classes
 from guidekit.data.columns import LabelColumns, given_label_columns, label_columns, text_columns
-from guidekit.data.options import Reading
+from guidekit.data.options import ReadOptions
 from guidekit.data.sentences import split_sentences
 from guidekit.data.sources import Source
 from guidekit.data.table import Record, Records, Table
@@ -42,8 +42,10 @@ class Row:
 class Rows:
     """The rows of several sources, which can be gone through more than once."""
 
-    def __init__(self, sources: Sources, reading: Reading | None = None, *, labelled: bool) -> None:
-        reading = reading or Reading()
+    def __init__(
+        self, sources: Sources, reading: ReadOptions | None = None, *, labelled: bool
+    ) -> None:
+        reading = reading or ReadOptions()
         self._parts = [_Part(name, reading, labelled) for name in source_list(sources)]
 
     def __iter__(self) -> Iterator[Row]:
@@ -61,7 +63,7 @@ def source_list(sources: Sources) -> list[str]:
 class _Part:
     """One source of a corpus, with the columns that were chosen in it."""
 
-    def __init__(self, name: str, reading: Reading, labelled: bool) -> None:
+    def __init__(self, name: str, reading: ReadOptions, labelled: bool) -> None:
         self._source, self._reading = Source(name, reading), reading
         self._source.check_is_stored()
         self._reported = False

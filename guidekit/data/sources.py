@@ -10,7 +10,7 @@ from pathlib import Path
 from guidekit.data.formats import arrow
 from guidekit.data.formats.delimited import delimited_table
 from guidekit.data.formats.json_records import json_table
-from guidekit.data.options import Reading
+from guidekit.data.options import ReadOptions
 from guidekit.data.table import Table, no_rows
 from guidekit.support import files
 from guidekit.support.errors import GuidekitError, listing
@@ -24,7 +24,7 @@ _JSON_START = re.compile(r'\s*(\{\s*("|$)|\[\s*(\{|$))')
 class Source:
     """A file or a data set. Each `open` reads it from the start."""
 
-    def __init__(self, name: files.PathLike, reading: Reading) -> None:
+    def __init__(self, name: files.PathLike, reading: ReadOptions) -> None:
         self.name, self._reading = os.fspath(name), reading
         self._path = Path(name).expanduser()
         self._ending = Path(self._path.name.lower().removesuffix(".gz")).suffix

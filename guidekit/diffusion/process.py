@@ -1,93 +1,104 @@
 """The interface behind which the sampling loop and the training loop see a kind of diffusion."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Sequence
+from typing import Any, ClassVar, Protocol
 
 from torch import Tensor
 
-from guidekit.diffusion.level import Level
-from guidekit.diffusion.prediction import Prediction
 from guidekit.diffusion.randomness import Randomness
+from guidekit.hooks.run import Run
+from guidekit.hooks.step import Shape, Step
+from guidekit.models.level import Level
+from guidekit.models.prediction import Prediction
+from guidekit.support.errors import GuidekitError
 
-if TYPE_CHECKING:
-    from guidekit.sampling.run import Run
-    from guidekit.sampling.settings import Settings
-    from guidekit.sampling.step import Step
-    from guidekit.training.config import TrainConfig
 
+class LossOptions(Protocol):
+    """The options of training that a loss reads."""
 
-@dataclass(frozen=True)
-class Places:
-    """Where a step needs predictions.
-
-    `index` is (rows, places): the position in the text of each entry of x0. `changing` marks the
-    entries at which the state may change in this step. `rows` lists the rows that need a pass.
-    """
-
-    index: Tensor
-    changing: Tensor
-    rows: list[int]
-
-    def take(self, rows: Tensor) -> "Places":
-        return Places(self.index[rows], self.changing[rows], list(range(len(rows))))
+    condition_dropout: float
+    focus: float
+    infill: float
+    self_conditioning: float
 
 
 class Process(ABC):
-    """A way to corrupt text, and to undo that step by step.
+    """A way to corrupt text, and to undo that step by step. An instance serves one run.
 
-    `name` is what plugins list in `processes`. `arguments` are those of `sample` that only this
-    process takes.
+    `name` is what plugins list in `processes`. `arguments` are those of `sample` that it takes,
+    besides those that all processes take.
     """
 
     name: ClassVar[str]
     arguments: ClassVar[tuple[str, ...]]
 
+    def __init__(self, run: Run) -> None:
+        """Refuse settings that do not go together."""
+        self.run, self.model, self.settings = run, run.model, run.settings
+
+    # Planning.
+
+    def shape(self, tokens: Sequence[int], context: str) -> Shape:
+        """Of a text with these tokens, which are negative where free."""
+        return Shape(len(tokens), sum(token < 0 for token in tokens))
+
+    @abstractmethod
+    def levels(self, shape: Shape) -> list[Level]:
+        """The level at the start of each step, and after the last."""
+
+    @property
+    def texts_keep_pace(self) -> bool:
+        """Whether texts of one shape are at one progress in every step, and so form a group."""
+        return True
+
+    def footprint(self, shape: Shape) -> float:
+        """The share of a batch's memory that the predictions for one row take."""
+        return 0.0
+
+    def revisions(self) -> dict[str, int]:
+        """As a plugin's `revision`, for what this run uses of the process."""
+        return {}
+
     # Sampling, in the order in which the loop calls.
 
     @abstractmethod
-    def levels(self, settings: "Settings", free: int) -> list[Level]:
-        """The level at the start of each step and after the last, for `free` tokens to write."""
+    def first_step(self, step: Step) -> Step:
+        """Add the fully corrupted state, and the fields of step 0."""
 
-    def most_texts(self, run: "Run", length: int, free: int) -> int | None:
-        """How many texts of this length fit in a batch, if memory sets a limit."""
-        return None
-
-    @abstractmethod
-    def first_state(self, step: "Step") -> Tensor:
-        """The fully corrupted state."""
-
-    @abstractmethod
-    def places(self, step: "Step") -> Places:
-        """Where this step needs predictions."""
-
-    def hold_prediction(self, step: "Step", prediction: Prediction) -> Prediction:
+    def hold_prediction(self, step: Step, prediction: Prediction) -> Prediction:
         """The prediction, made to agree with the given tokens."""
         return prediction
 
     @abstractmethod
-    def move(self, step: "Step", prediction: Prediction) -> tuple[Tensor, Any]:
-        """The next state, and what `edit_state` is told of the move."""
+    def move(self, step: Step, prediction: Prediction) -> tuple[Tensor, Any]:
+        """The next state, and a dataclass that tells `edit_state` of the move."""
 
     @abstractmethod
-    def hold_state(self, step: "Step", state: Tensor, move: Any) -> Tensor:
+    def hold_state(self, step: Step, state: Tensor, move: Any) -> Tensor:
         """The next state, made to agree with the given tokens."""
 
     @abstractmethod
-    def read_tokens(self, step: "Step", prediction: Prediction, state: Tensor) -> Tensor:
+    def next_step(self, step: Step, prediction: Prediction, state: Tensor, move: Any) -> Step:
+        """The step that begins at this state. It may skip steps, but never the last."""
+
+    @abstractmethod
+    def read_tokens(self, step: Step, prediction: Prediction, state: Tensor) -> Tensor:
         """The best guess of the (rows, length) clean tokens. After the last step it is the text."""
 
     # Training.
 
-    @abstractmethod
-    def corrupt(self, tokens: Tensor, progress: Tensor, random: Randomness) -> Tensor:
+    @classmethod
+    def corrupt(cls, model: Any, tokens: Tensor, progress: Tensor, random: Randomness) -> Tensor:
         """The state of (rows, length) tokens at each row's progress, from 0 (noise) to 1 (text)."""
+        raise GuidekitError(f"guidekit trains nothing for the {cls.name} process")
 
-    @abstractmethod
+    @classmethod
     def loss(
-        self, model: Any, tokens: Tensor, labels: Tensor, random: Randomness, config: "TrainConfig"
+        cls, model: Any, tokens: Tensor, labels: Tensor, random: Randomness, config: LossOptions
     ) -> Tensor:
         """The (rows, length) training loss of a model of this process."""
+        raise GuidekitError(f"guidekit trains nothing for the {cls.name} process")
 
 
 def dropped_labels(labels: Tensor, share: float, random: Randomness) -> Tensor:

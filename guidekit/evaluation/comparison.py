@@ -17,9 +17,9 @@ from guidekit.evaluation.repeat import earlier_methods, write_repeat
 from guidekit.evaluation.results import summarise
 from guidekit.evaluation.scoring import Scorer, Texts
 from guidekit.evaluation.spec import Spec
+from guidekit.hooks.run import Run
 from guidekit.models.judges.base import Judge
 from guidekit.plugin.registry import Registry
-from guidekit.sampling.run import Run
 from guidekit.support import files
 from guidekit.support.errors import GuidekitError
 from guidekit.support.terminal import progress

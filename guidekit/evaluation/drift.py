@@ -6,13 +6,13 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from guidekit.diffusion.level import Level
-from guidekit.diffusion.prediction import Prediction
+from guidekit.hooks.guidance import Guidance
+from guidekit.hooks.run import Run
+from guidekit.hooks.step import Step
+from guidekit.models.level import Level
 from guidekit.models.model import Model
+from guidekit.models.prediction import Prediction
 from guidekit.plugin.about import About
-from guidekit.plugin.base import Guidance
-from guidekit.sampling.run import Run
-from guidekit.sampling.step import Step
 
 _REAL_TOKENS = 2048
 ABOUT = {

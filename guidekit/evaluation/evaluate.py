@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from guidekit.data.cells import checked_text
 from guidekit.data.columns import Target, text_columns, texts_and_targets
 from guidekit.data.formats.json_records import table_of_objects
-from guidekit.data.options import Reading
+from guidekit.data.options import ReadOptions
 from guidekit.data.sentences import split_sentences
 from guidekit.data.sources import Source
 from guidekit.data.table import Table
@@ -18,10 +18,10 @@ from guidekit.evaluation.inputs import corpus_reading, reference_texts
 from guidekit.evaluation.measure import estimate
 from guidekit.evaluation.scoring import MOST_ROWS, Scorer, Texts
 from guidekit.evaluation.words import without_markers
+from guidekit.hooks.sample import Sample
 from guidekit.models.judges.base import Judge
 from guidekit.models.judges.loading import JudgeSource, Labels, load_judge
 from guidekit.plugin.registry import PluginFiles, Registry, Spec
-from guidekit.sampling.stream import Sample
 from guidekit.support.errors import GuidekitError, brief
 from guidekit.support.files import PathLike
 
@@ -53,7 +53,7 @@ def evaluate(
 
     The result has `n`, `empty`, `judge`, each measure's value, and their 95% `intervals`.
     """
-    reading = Reading.take_all(options, "eval")
+    reading = ReadOptions.take_all(options, "eval")
     # A bad file is found before any model loads, and a bad model before any sample is drawn.
     if isinstance(samples, str | os.PathLike):
         with Source(samples, reading).open() as table:
@@ -97,7 +97,7 @@ def _records(
         yield f"sample {number}", record
 
 
-def _read(table: Table, reading: Reading) -> list[_Row]:
+def _read(table: Table, reading: ReadOptions) -> list[_Row]:
     has_contexts = "context" not in text_columns(table, reading)
     rows = []
     for where, text, target, record in islice(texts_and_targets(table, reading), MOST_ROWS + 1):
@@ -125,11 +125,13 @@ def _sources(rows: list[_Row], asked_for: bool) -> list[str]:
     return sources
 
 
-def _real(corpus: str, texts: list[str], reading: Reading) -> list[str]:
+def _real(corpus: str, texts: list[str], reading: ReadOptions) -> list[str]:
     """Real stories if most of the texts have several sentences, and else real sentences."""
     stories = sum(len(split_sentences(text)) > 1 for text in texts)
     unit = "story" if stories > len(texts) / 2 else "sentence"
-    only_encoding = Reading(encoding=reading.encoding)  # the columns that were named are the texts'
+    only_encoding = ReadOptions(
+        encoding=reading.encoding
+    )  # the columns that were named are the texts'
     real = reference_texts(corpus, unit, 0, corpus_reading(corpus, only_encoding))
     if not real:
         raise GuidekitError(f"{corpus} has no texts of the unit {unit}")

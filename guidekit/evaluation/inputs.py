@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from guidekit.data.options import Reading
+from guidekit.data.options import ReadOptions
 from guidekit.data.reading import Rows
 from guidekit.evaluation.scoring import MOST_ROWS
 from guidekit.evaluation.spec import Shared
@@ -22,7 +22,7 @@ from guidekit.sampling.requests import (
     context_rows,
     target_rows,
 )
-from guidekit.sampling.run import checked_unit
+from guidekit.sampling.sampler import checked_unit
 from guidekit.sampling.targets import TargetLabels
 from guidekit.support import files
 from guidekit.support.errors import GuidekitError
@@ -30,7 +30,7 @@ from guidekit.support.errors import GuidekitError
 _REFERENCE_TEXTS = 1000
 
 
-def comparison_contexts(shared: Shared, reading: Reading) -> list[str] | None:
+def comparison_contexts(shared: Shared, reading: ReadOptions) -> list[str] | None:
     if shared.contexts is None:
         return None
     rows = _first_rows(
@@ -39,14 +39,14 @@ def comparison_contexts(shared: Shared, reading: Reading) -> list[str] | None:
     return [checked_context(text, where) for where, text in rows]
 
 
-def comparison_sources(shared: Shared, reading: Reading) -> list[str] | None:
+def comparison_sources(shared: Shared, reading: ReadOptions) -> list[str] | None:
     if shared.sources is None:
         return None
     return [text for _, text in read_sources(None, shared.sources, shared.n, reading)]
 
 
 def targets_from_file(
-    shared: Shared, model: Model, judge: Judge, count: int | None, reading: Reading
+    shared: Shared, model: Model, judge: Judge, count: int | None, reading: ReadOptions
 ) -> tuple[TargetLabels, list[Target]]:
     assert shared.targets is not None
     rows = _first_rows(target_rows(shared.targets, reading), shared.targets, count, "targets")
@@ -87,7 +87,7 @@ def _like_the_training_data(model: Model, unit: str, count: int, seed: int) -> l
     return targets
 
 
-def corpus_reading(corpus: str, reading: Reading) -> Reading:
+def corpus_reading(corpus: str, reading: ReadOptions) -> ReadOptions:
     """`--encoding` may be meant for another file, so a corpus in UTF-8 does without it."""
     path = Path(corpus).expanduser()
     if reading.encoding is None or not path.is_file():
@@ -101,7 +101,7 @@ def corpus_reading(corpus: str, reading: Reading) -> Reading:
 
 
 def real_texts(
-    corpus: str, unit: str, count: int, seed: int, reading: Reading | None = None
+    corpus: str, unit: str, count: int, seed: int, reading: ReadOptions | None = None
 ) -> list[str]:
     """A uniform sample of the corpus's stories or sentences."""
     kept = _reservoir(_texts_of_unit(Rows(corpus, reading, labelled=False), unit), count, seed)
@@ -113,7 +113,7 @@ def real_texts(
 
 
 def reference_texts(
-    corpus: str, unit: str, seed: int, reading: Reading | None, besides: Iterable[str] = ()
+    corpus: str, unit: str, seed: int, reading: ReadOptions | None, besides: Iterable[str] = ()
 ) -> list[str]:
     """Real texts for metrics to measure against. None is among those that are measured."""
     left_out = set(besides)

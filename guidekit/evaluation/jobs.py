@@ -20,10 +20,10 @@ from guidekit.evaluation.inputs import (
 from guidekit.evaluation.keys import identity
 from guidekit.evaluation.repeat import SPEC_FILE
 from guidekit.evaluation.spec import Method, Spec
+from guidekit.hooks.guidance import Guidance
 from guidekit.models.judges.base import Judge
 from guidekit.models.loading import load_model
 from guidekit.models.model import Model
-from guidekit.plugin.base import Guidance
 from guidekit.plugin.registry import Registry
 from guidekit.rewriting.rewrite import rewrite
 from guidekit.rewriting.rewriter import RewriteOptions
@@ -193,7 +193,7 @@ class Jobs:
             file, reading = self._shared.sources, self._reading.given()
             samples = rewrite(file=file, **arguments, **reading, plugins=self._registry)
         else:
-            drift = Drift() if arguments["model"].process.name in Drift.processes else None
+            drift = Drift() if arguments["model"].process in Drift.processes else None
             samples = sample(**arguments, plugins=self._registry, observers=filter(None, [drift]))
         run = samples.run
         scale = None if method in _BASELINES else getattr(run.plugins[0], "scale", None)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from guidekit.models.weights import digest_of
+from guidekit.models.storage.weights import digest_of
 from guidekit.plugin.base import Plugin
 from guidekit.plugin.digests import code_digest
 

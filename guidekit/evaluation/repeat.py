@@ -5,8 +5,8 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+from guidekit.evaluation.metric import Metric
 from guidekit.evaluation.spec import Method, Spec, read_method
-from guidekit.plugin.base import Metric
 from guidekit.support import files
 from guidekit.support.errors import GuidekitError
 

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from guidekit.evaluation.measure import Judged, Measure, NoTargetsError
+from guidekit.evaluation.metric import Metric
 from guidekit.models.judges.base import Judge
-from guidekit.models.language import Span
+from guidekit.models.scorers.language import Span
 from guidekit.plugin.about import About
-from guidekit.plugin.base import Metric
 from guidekit.plugin.registry import Registry, Spec
 from guidekit.support.errors import GuidekitError, NonFiniteError, listing, plugin_errors
 from guidekit.support.files import as_list

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from guidekit.data.options import Reading
+from guidekit.data.options import ReadOptions
 from guidekit.evaluation.scoring import MOST_ROWS
+from guidekit.hooks.settings import Settings
 from guidekit.models.judges.base import Judge
 from guidekit.models.judges.loading import load_judge
 from guidekit.plugin.options import Options, option
-from guidekit.sampling.settings import Settings
 from guidekit.support import files
 from guidekit.support.errors import GuidekitError, brief, listing
 from guidekit.support.terminal import printable
@@ -91,7 +91,7 @@ class Spec:
     seeds: list[int]
     metrics: list[Any]
     plugins: list[str]
-    reading: Reading
+    reading: ReadOptions
     judges: dict[str, Any]
 
     def load_judge(self, key: str) -> Judge:
@@ -107,11 +107,11 @@ def read_spec(path: files.PathLike | None, given: Mapping[str, Any]) -> Spec:
     if given.keys() & {"seed", "seeds"}:  # either one replaces both of the file's
         values = {key: value for key, value in values.items() if key not in ("seed", "seeds")}
     values |= given
-    reading = Reading.take(values, where)
+    reading = ReadOptions.take(values, where)
     judges = _take_judges(values)
     lists = {key: files.as_list(values.pop(key, ())) for key in _LISTS}
     if unknown := sorted(values.keys() - Shared.describe().keys()):
-        valid = listing([*_LISTS, *Shared.describe(), *Reading.describe()])
+        valid = listing([*_LISTS, *Shared.describe(), *ReadOptions.describe()])
         raise GuidekitError(f"{where}: no option {brief(unknown[0])}; options: {valid}")
     if not lists["methods"]:
         raise GuidekitError(f'{where}: no method is given; add one, as in --method "cfg"')

@@ -2,16 +2,23 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby, takewhile
+from typing import NamedTuple
 
 from tokenizers import Tokenizer
 from tokenizers.pre_tokenizers import ByteLevel
 
-from guidekit.diffusion.masked import MASK
-
+MASK = -1  # a mask in a state, whatever id the network has for it
 MASK_SIGN = "░"
+
+
+class Context(NamedTuple):
+    """The text before a row's own. The unconditional branch gets it `hidden`."""
+
+    text: str = ""
+    hidden: bool = False
 
 
 @dataclass(frozen=True)
@@ -24,6 +31,10 @@ class Frame:
     after: Sequence[int] = ()
 
     @property
+    def head(self) -> list[int]:
+        return [*self.before, *self.context, *self.between]
+
+    @property
     def size(self) -> int:
         return len(self.before) + len(self.context) + len(self.between) + len(self.after)
 
@@ -32,6 +43,7 @@ class Codec(ABC):
     """`tokenizer` adds no marker of its own. `end_tokens` are those at which a text stops."""
 
     end_tokens: frozenset[int] = frozenset()
+    keeps_context_as_typed = False  # if not, a context loses the spaces around it
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
@@ -43,6 +55,11 @@ class Codec(ABC):
     @abstractmethod
     def frame(self, context: str) -> Frame:
         """The frame of a text with this context, which may be empty."""
+
+    def hidden_frame(self, context: str) -> Frame:
+        """The same with as many masks in the place of the context."""
+        frame = self.frame(context)
+        return replace(frame, context=[MASK] * len(frame.context))
 
     @abstractmethod
     def starts_after_space(self, has_context: bool) -> bool:

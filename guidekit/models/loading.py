@@ -1,26 +1,21 @@
 """`load_model`: from a name to a model of any kind."""
 
-from typing import TYPE_CHECKING
-
 import torch
 
-from guidekit.models.continuous import ContinuousModel
-from guidekit.models.folder import TOKENIZER
+from guidekit.models.continuous.model import ContinuousModel
 from guidekit.models.hub.adapter import AdapterModel, StoredAdapter, load_base
 from guidekit.models.hub.families import open_network, unsupported_by_name
 from guidekit.models.hub.model import HubModel
-from guidekit.models.linear import use_int8, use_onednn
-from guidekit.models.masked_denoiser import OwnMaskedModel
+from guidekit.models.layers.linear import use_int8, use_onednn
+from guidekit.models.masked.denoiser import OwnMaskedModel
 from guidekit.models.model import Model
-from guidekit.models.repository import Repository, open_repository
-from guidekit.models.weights import CONFIG, WEIGHTS
-from guidekit.plugin.registry import as_registry
+from guidekit.models.storage.folder import TOKENIZER
+from guidekit.models.storage.repository import Repository, open_repository
+from guidekit.models.storage.weights import CONFIG, WEIGHTS
+from guidekit.plugin.registry import PluginFiles, Registry, Spec, as_registry
 from guidekit.support import files, formats
 from guidekit.support.devices import pick_device, prefers_onednn, sampling_precision
 from guidekit.support.errors import GuidekitError
-
-if TYPE_CHECKING:
-    from guidekit.plugin.registry import PluginFiles, Registry, Spec
 
 
 def load_model(
@@ -28,9 +23,9 @@ def load_model(
     *,
     device: str = "auto",
     precision: str = "auto",
-    family: "Spec | None" = None,
+    family: Spec | None = None,
     trust_remote_code: bool = False,
-    plugins: "PluginFiles | Registry" = (),
+    plugins: PluginFiles | Registry = (),
 ) -> Model:
     """A bundled model, a folder, or a hub id as `owner/name[@revision]`.
 
@@ -59,9 +54,9 @@ def read_model(
     name: files.PathLike,
     place: torch.device,
     dtype: torch.dtype,
-    family: "Spec | None" = None,
+    family: Spec | None = None,
     trust_remote_code: bool = False,
-    plugins: "PluginFiles | Registry" = (),
+    plugins: PluginFiles | Registry = (),
 ) -> Model:
     """The model as it is stored, with torch's own layers."""
     repository = open_model_repository(str(name))

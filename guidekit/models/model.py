@@ -1,64 +1,39 @@
 """The interface behind which the sampler and plugins see a trained model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 
-from guidekit.diffusion.level import Level
-from guidekit.diffusion.prediction import Prediction
-from guidekit.diffusion.process import Places, Process
-from guidekit.models.codec import Codec, Frame
+from guidekit.models.codec import Codec, Context, Frame
+from guidekit.models.decoder import Decoder, Decoding
+from guidekit.models.layers.transformer import blocks_of
 from guidekit.models.statistics import UnitStatistics, clear_targets
-from guidekit.models.transformer import blocks_of
-from guidekit.models.weights import digest_of
+from guidekit.models.storage.weights import digest_of
+from guidekit.plugin.base import Plugin
 from guidekit.support.errors import GuidekitError
 from guidekit.support.graphs import Graphed
 from guidekit.support.labels import parse_target
 
 
-class Context(NamedTuple):
-    """The text before a row's own. A hidden one is replaced by as many masks."""
-
-    text: str = ""
-    hidden: bool = False
-
-
-@dataclass(frozen=True)
-class Query:
-    """One pass of a network: several branches at one state.
-
-    `conditions` is (branches, rows, labels), with zeros for no label. `contexts` has a list of
-    rows for each branch, and `previous` each branch's self-conditioning, or None for none.
-    """
-
-    state: Tensor
-    level: Level
-    places: Places
-    conditions: Tensor
-    contexts: Sequence[Sequence[Context]]
-    previous: Sequence[Tensor | None]
-    known: Tensor | None = None
-    skip_layers: tuple[int, ...] = ()
-    temperature: float = 1.0
-    bf16: bool = False
-
-
 class Model(ABC):
-    """A network with its process, its tokens and its conditions.
+    """A network with its tokens and its conditions.
 
     `labels` names the entries of a condition, and is empty for a model that has none.
     `statistics` describes the training texts of each unit, if they are known. `max_length` is the
     most tokens in a text with its context, and `x0_size` is the size of x0's last dimension.
     """
 
-    process: Process
+    process: str  # the name of its kind of diffusion
+    attention = "bidirectional"  # or "block-causal", or "causal"
+    reads_masks = False
+    pads = False  # whether texts of different lengths can share a call of the network
+    banned: Tensor  # discrete: a (vocabulary,) mask of the tokens that a text never holds
     max_length: int
     layers: int
     x0_size: int
@@ -88,8 +63,8 @@ class Model(ABC):
         self.statistics = statistics
 
     @abstractmethod
-    def predict(self, query: Query) -> list[Prediction]:
-        """A prediction for each branch."""
+    def decoder(self, decoding: Decoding) -> Decoder:
+        """A new one, for one batch."""
 
     @abstractmethod
     def defaults(self, unit: str | None) -> dict[str, Any]:
@@ -136,6 +111,11 @@ class Model(ABC):
         return None
 
     @property
+    def plugins(self) -> list[Plugin]:
+        """Those that run its network."""
+        return []
+
+    @property
     def end_tokens(self) -> frozenset[int]:
         """The tokens at which a text stops, padding among them."""
         return self.codec.end_tokens
@@ -146,10 +126,26 @@ class Model(ABC):
         ends = torch.tensor(sorted(self.end_tokens), dtype=torch.long)
         return torch.isin(torch.arange(self.x0_size), ends).to(self.device)
 
+    @property
+    def left_to_right(self) -> bool:
+        return self.attention != "bidirectional"
+
     @cached_property
-    def frame(self) -> Callable[[str], Frame]:
-        """The codec's `frame` with a memory, since each step asks for the same contexts."""
-        return lru_cache(maxsize=4096)(self.codec.frame)
+    def frame(self) -> Callable[[Context], Frame]:
+        """The tokens around a text. They are remembered, since each step asks for the same."""
+
+        def frame(context: Context) -> Frame:
+            return (self.codec.hidden_frame if context.hidden else self.codec.frame)(context.text)
+
+        return lru_cache(maxsize=4096)(frame)
+
+    def first_block(self, context: str, given: int, block: int | None) -> int:
+        """The free places in a first block that the context or `given` tokens share, or else 0."""
+        return 0
+
+    def footprint(self, context: str, length: int) -> float:
+        """The share of a batch's memory that the cache for one row takes."""
+        return 0.0
 
     @property
     def device(self) -> torch.device:
@@ -179,7 +175,7 @@ class Model(ABC):
 
     def room_beside(self, context: str) -> int:
         """The most tokens that a text may have beside this context, which may be empty."""
-        return self.max_length - (self.frame(context).size - self.frame("").size)
+        return self.max_length - (self.frame(Context(context)).size - self.frame(Context()).size)
 
     def check_room(self, context: str, length: int) -> None:
         """Raise unless a text of this length fits beside this context."""

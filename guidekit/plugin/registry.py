@@ -10,8 +10,7 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, TypeVar
 
-from guidekit.plugin.base import HOOK_VERSION, Guidance, Metric, Order, Plugin, Schedule
-from guidekit.plugin.family import Family
+from guidekit.plugin.base import HOOK_VERSION, Plugin
 from guidekit.plugin.importing import import_file
 from guidekit.support.errors import GuidekitError, brief, crash, listing
 from guidekit.support.files import PathLike, as_list
@@ -20,19 +19,13 @@ Spec = str | Mapping[str, Any] | Plugin
 PluginFiles = PathLike | Iterable[PathLike]
 P = TypeVar("P", bound=Plugin)
 
-KINDS: dict[type[Plugin], str] = {
-    Guidance: "guidance method",
-    Schedule: "schedule",
-    Order: "order",
-    Metric: "metric",
-    Family: "family",
-}
-_REGISTRATION_HOOKS = {
-    "guidance_methods": Guidance,
-    "schedules": Schedule,
-    "orders": Order,
-    "metrics": Metric,
-    "families": Family,
+# The functions by which a module lists its plugins, with their kind and its base class.
+_LISTS = {
+    "guidance_methods": ("guidance method", "Guidance"),
+    "schedules": ("schedule", "Schedule"),
+    "orders": ("order", "Order"),
+    "metrics": ("metric", "Metric"),
+    "families": ("family", "Family"),
 }
 # One key=value, where the value is in quotes or runs to the next comma.
 _OPTION = re.compile(r"""([^,=]*)=\s*(?:"(.*?)"|'(.*?)'|([^,]*?))\s*(?:,|$)""", re.DOTALL)
@@ -67,8 +60,7 @@ class Registry:
         except (Exception, SystemExit) as error:
             raise GuidekitError(f"cannot load the plugin {title}: {crash(error)}") from error
         for cls in classes:
-            kind = next(kind for kind in KINDS if issubclass(cls, kind))
-            rival = self.of_kind(kind).get(cls.name.casefold())
+            rival = next((other for other in self.origins if _same_name(other, cls)), None)
             if rival and not _same_source(rival, cls):
                 raise GuidekitError(
                     f"two plugins are named {cls.name}, one from {self.origins[rival]} "
@@ -81,7 +73,7 @@ class Registry:
         return {cls.name.casefold(): cls for cls in self.origins if issubclass(cls, kind)}
 
     def find(self, name: str, kind: type[P]) -> type[P]:
-        classes, word = self.of_kind(kind), KINDS.get(kind, "plugin")
+        classes, word = self.of_kind(kind), kind._kind
         if name.casefold() not in classes:
             raise GuidekitError(
                 f"no {word} {brief(name)}; {plural(word)}: {listing(sorted(classes))}"
@@ -145,6 +137,10 @@ def parse(spec: Any) -> dict[str, Any]:
     return values
 
 
+def _same_name(first: type[Plugin], second: type[Plugin]) -> bool:
+    return first._kind == second._kind and first.name.casefold() == second.name.casefold()
+
+
 def _same_source(first: type[Plugin], second: type[Plugin]) -> bool:
     """Whether one file gave both, as when an installed plugin is also named by --plugin."""
     paths = [getattr(sys.modules.get(cls.__module__), "__file__", None) for cls in (first, second)]
@@ -154,10 +150,10 @@ def _same_source(first: type[Plugin], second: type[Plugin]) -> bool:
 
 def _registered(module: Any) -> list[type[Plugin]]:
     classes = []
-    for hook, kind in _REGISTRATION_HOOKS.items():
+    for hook, (kind, base) in _LISTS.items():
         for cls in getattr(module, hook, list)():
-            if not (isinstance(cls, type) and issubclass(cls, kind)):
-                raise GuidekitError(f"{hook}() must list subclasses of {kind.__name__}")
+            if not (isinstance(cls, type) and issubclass(cls, Plugin) and cls._kind == kind):
+                raise GuidekitError(f"{hook}() must list subclasses of {base}")
             if cls.hook_version > HOOK_VERSION:
                 raise GuidekitError(
                     f"{cls.name} was written for hook version {cls.hook_version}, and this "
@@ -166,7 +162,7 @@ def _registered(module: Any) -> list[type[Plugin]]:
             cls.describe()  # a field of a type that cannot be an option fails here, and not later
             classes.append(cls)
     if not classes:
-        hooks = listing(f"{hook}()" for hook in _REGISTRATION_HOOKS)
+        hooks = listing(f"{hook}()" for hook in _LISTS)
         raise GuidekitError(f"it registers nothing; list its classes in one of {hooks}")
     return classes
 
@@ -178,14 +174,14 @@ def list_plugins(name: str | None = None, *, plugins: PluginFiles = ()) -> list[
     return [
         {
             "name": cls.name,
-            "kind": word,
+            "kind": kind,
             "origin": registry.origins[cls],
             "description": inspect.cleandoc(cls.__doc__ or ""),
             "processes": list(cls.processes),
             "combines": hasattr(cls, "combine"),
             "options": cls.describe(),
         }
-        for kind, word in KINDS.items()
+        for kind, _ in _LISTS.values()
         for cls in classes
-        if issubclass(cls, kind)
+        if cls._kind == kind
     ]

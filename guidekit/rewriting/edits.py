@@ -6,8 +6,8 @@ from itertools import groupby, pairwise
 
 import numpy as np
 
+from guidekit.hooks.gaps import Free
 from guidekit.rewriting.words import Piece, token_count, word_places
-from guidekit.sampling.gaps import Free
 
 _GROWTH = (-1, 0, 0, 1, 1, 2)  # tokens by which a gap may differ from what it replaces
 _PULL = 2.0  # how firmly the words that speak against the target are taken first

@@ -6,16 +6,16 @@ from typing import Any
 
 from guidekit.data import cells
 from guidekit.data.columns import read_texts
-from guidekit.data.options import Reading
-from guidekit.plugin.base import Guidance
+from guidekit.data.options import ReadOptions
+from guidekit.hooks.gaps import Free
+from guidekit.hooks.guidance import Guidance
+from guidekit.hooks.run import Run
+from guidekit.hooks.settings import Settings
 from guidekit.rewriting.rewriter import RewriteOptions, Rewriter
 from guidekit.rewriting.words import split_pieces, token_count, word_places
 from guidekit.sampling import record
-from guidekit.sampling.gaps import Free
 from guidekit.sampling.requests import Target, checked_count
-from guidekit.sampling.run import Run
-from guidekit.sampling.sample import Samples, sample
-from guidekit.sampling.settings import Settings
+from guidekit.sampling.sample import Samples, start_samples
 from guidekit.support import files
 from guidekit.support.errors import GuidekitError
 
@@ -41,14 +41,20 @@ def rewrite(
     record.refuse_unrecorded(text, file)
     options = RewriteOptions.create({"strength": strength, "candidates": candidates}, "rewrite")
     _check_arguments(target, arguments)
-    reading = Reading.take(dict(arguments), "rewrite")
+    reading = ReadOptions.take(dict(arguments), "rewrite")
     n = Settings.create({"n": arguments.pop("n", None)}, "rewrite").n
     sources = read_sources(text, file, n, reading)
     found = record.file_digests(file)
     record.check_digests(arguments.get("digests") or {}, found)
 
-    observers = [*arguments.pop("observers", ()), _Rewriting(strength=options.strength)]
-    samples = sample(target, n=n or len(sources), observers=observers, **arguments)
+    observers = [*arguments.pop("observers", ()), _Rewriting()]
+    samples = start_samples(
+        target=target,
+        n=n or len(sources),
+        observers=observers,
+        share_of_steps=options.strength or 1,  # at 0 no step is taken, so no schedule is at fault
+        **arguments,
+    )
     for index in range(max(len(sources), len(samples.requests.contexts))):
         where, source = sources[index % len(sources)]
         _check_fit(samples.run, source, samples.requests.context(index)[1], where)
@@ -61,7 +67,9 @@ def rewrite(
     else:
         texts = [source for _, source in sources]
         recorded["text"] = text if isinstance(text, str) else record.recorded_rows(texts, "text")
-    rewriter = Rewriter(samples.run, [source for _, source in sources], options, samples.settings)
+    rewriter = Rewriter(
+        samples.sampler, [source for _, source in sources], options, samples.settings
+    )
     return samples.made_by(rewriter)
 
 
@@ -71,13 +79,9 @@ class _Rewriting(Guidance):
     name = "rewrite"
     processes = ()
     judge_use = "optional"
-    strength: float
-
-    @property
-    def _share_of_steps(self) -> float:
-        return self.strength or 1  # at 0 no step is taken, and no schedule can be at fault
 
     def start(self, run: Run) -> None:
+        run.require_whole_text("it fills gaps between the words that stay")
         run.give_tokens(lambda _: [Free.ANY], Free.allowed(run.model))  # each edit brings its own
         if run.judge:
             run.judge.places(run.labels, "the target")
@@ -97,7 +101,10 @@ def _check_arguments(target: Target | None, arguments: dict[str, Any]) -> None:
 
 
 def read_sources(
-    text: str | Iterable[str] | None, file: files.PathLike | None, n: int | None, reading: Reading
+    text: str | Iterable[str] | None,
+    file: files.PathLike | None,
+    n: int | None,
+    reading: ReadOptions,
 ) -> list[tuple[str, str]]:
     """Each source's location for error messages, and its text."""
     if (text is None) == (file is None):

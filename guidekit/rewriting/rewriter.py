@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from guidekit.hooks.gaps import Free
+from guidekit.hooks.sample import Sample
 from guidekit.plugin.options import Options, option
 from guidekit.rewriting.edits import Edit, propose
-from guidekit.rewriting.reading import Reading, read
+from guidekit.rewriting.likelihood import Likelihoods, read
 from guidekit.rewriting.words import Piece, split_pieces, token_count, word_places
-from guidekit.sampling.gaps import Free
 from guidekit.sampling.plan import Plan, plan_rng
-from guidekit.sampling.run import Run
-from guidekit.sampling.stream import Sample, as_sample, stream
+from guidekit.sampling.sampler import Sampler
+from guidekit.sampling.stream import as_sample, stream
 
 _TEXTS_AT_ONCE = 32
 # What a candidate's merit counts, beside its fit to the target.
@@ -39,7 +40,7 @@ class _Text:
     source: str
     pieces: list[Piece]
     cost: Counter[str] = field(default_factory=Counter)
-    reading: Reading = field(init=False)
+    likelihoods: Likelihoods = field(init=False)
 
 
 @dataclass
@@ -54,19 +55,27 @@ class Rewriter:
     """`about` is what each row records of its settings."""
 
     def __init__(
-        self, run: Run, sources: list[str], options: RewriteOptions, about: Mapping[str, Any]
+        self,
+        sampler: Sampler,
+        sources: list[str],
+        options: RewriteOptions,
+        about: Mapping[str, Any],
     ) -> None:
-        self._run, self._sources, self._options, self._about = run, sources, options, about
+        self._sampler, self._run = sampler, sampler.run
+        self._sources, self._options, self._about = sources, options, about
 
-    def __call__(self, plans: Iterator[Plan]) -> Iterator[Sample]:
+    def __call__(self, plans: Iterator[Plan], start: int = 0) -> Iterator[Sample]:
         """A rewrite for each plan, which gives its number, its target and its context."""
         while some := list(islice(plans, _TEXTS_AT_ONCE)):
+            if some[-1].index < start:
+                continue
             texts = [self._text(plan) for plan in some]
             changed = self._rewritten(texts) if self._options.strength else {}
             for text in texts:
                 best = changed.get(text.plan.index, text.source)
                 sample = as_sample(self._run, text.plan, best, dict(text.cost), self._about)
-                yield replace(sample, source=text.source)
+                if sample.index >= start:
+                    yield replace(sample, source=text.source)
 
     def _text(self, plan: Plan) -> _Text:
         source = self._sources[plan.index % len(self._sources)]
@@ -77,8 +86,10 @@ class Rewriter:
 
     def _rewritten(self, texts: list[_Text]) -> dict[int, str]:
         """The best candidate of each text, by its number."""
-        for text, reading in zip(texts, self._read([(t, t.pieces) for t in texts]), strict=True):
-            text.reading = reading
+        for text, likelihoods in zip(
+            texts, self._read([(t, t.pieces) for t in texts]), strict=True
+        ):
+            text.likelihoods = likelihoods
         candidates = self._sampled(texts)
         merits = self._merits(candidates) if self._options.candidates > 1 else [0] * len(candidates)
         worst_first = sorted(zip(merits, candidates, strict=True), key=lambda pair: pair[0])
@@ -94,7 +105,7 @@ class Rewriter:
             for text, number, edit in edits
         )
         candidates: dict[tuple[int, str], _Candidate] = {}
-        for (text, _, edit), sample in zip(edits, stream(self._run, plans, {}), strict=True):
+        for (text, _, edit), sample in zip(edits, stream(self._sampler, plans, {}), strict=True):
             text.cost.update(sample.passes)
             pieces = self._pieces(sample.text)
             if sample.text != text.source and 0 < token_count(pieces) <= self._room(text):
@@ -118,7 +129,7 @@ class Rewriter:
     def _evidence(self, text: _Text) -> np.ndarray:
         """How much each piece speaks for the target. A judge shows that by missing it."""
         if not self._run.judge:
-            return text.reading.evidence
+            return text.likelihoods.evidence
         words, parts = word_places(text.pieces), [piece.text for piece in text.pieces]
         without = ["".join(parts[:place] + parts[place + 1 :]).strip() for place in words]
         rewards = self._rewards([(text, version) for version in [text.source, *without]])
@@ -127,24 +138,24 @@ class Rewriter:
         return evidence
 
     def _merits(self, candidates: list[_Candidate]) -> list[float]:
-        readings = self._read([(candidate.of, candidate.pieces) for candidate in candidates])
+        by_text = self._read([(candidate.of, candidate.pieces) for candidate in candidates])
         if self._run.judge:
             fits = self._rewards([(candidate.of, candidate.text) for candidate in candidates])
         else:
-            fits = np.array([min(own.evidence.sum(), _ENOUGH_EVIDENCE) for own in readings])
+            fits = np.array([min(own.evidence.sum(), _ENOUGH_EVIDENCE) for own in by_text])
         merits = []
-        for candidate, reading, fit in zip(candidates, readings, fits, strict=True):
-            fluency = reading.unconditional.sum() / token_count(candidate.pieces)
-            information = -candidate.of.reading.unconditional
+        for candidate, likelihoods, fit in zip(candidates, by_text, fits, strict=True):
+            fluency = likelihoods.unconditional.sum() / token_count(candidate.pieces)
+            information = -candidate.of.likelihoods.unconditional
             meaning = information[candidate.edit.kept].sum() / max(information.sum(), 1e-6)
             merits.append(fit + _FLUENCY * fluency + _MEANING * meaning)
         return merits
 
-    def _read(self, versions: list[tuple[_Text, list[Piece]]]) -> list[Reading]:
-        readings = read(self._run, [(text.plan, pieces) for text, pieces in versions])
-        for (text, _), reading in zip(versions, readings, strict=True):
-            text.cost.update(reading.passes)
-        return readings
+    def _read(self, versions: list[tuple[_Text, list[Piece]]]) -> list[Likelihoods]:
+        by_text = read(self._run, [(text.plan, pieces) for text, pieces in versions])
+        for (text, _), likelihoods in zip(versions, by_text, strict=True):
+            text.cost.update(likelihoods.passes)
+        return by_text
 
     def _rewards(self, versions: list[tuple[_Text, str]]) -> np.ndarray:
         judge = self._run.judge

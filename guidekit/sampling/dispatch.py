@@ -1,48 +1,68 @@
-"""Call one run's plugins in the user's order, and name the one that fails."""
+"""Find a run's hooks, call them, and name the plugin that fails.
+
+pluggy would give every plugin the same arguments, and here each edit feeds the next.
+"""
 
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from difflib import get_close_matches
 from types import CodeType
 from typing import Any
 
-import pluggy
+from guidekit.hooks.guidance import Guidance
+from guidekit.hooks.step import Step
+from guidekit.plugin.base import Plugin
+from guidekit.sampling import specs
+from guidekit.support.errors import GuidekitError, brief, listing, plugin_errors
 
-from guidekit.plugin.base import Guidance, Plugin
-from guidekit.sampling import hooks
-from guidekit.support.errors import (
-    GuidekitError,
-    brief,
-    listing,
-    plugin_errors,
-    reason,
-)
-
-
-class _Manager(pluggy.PluginManager):
-    """A method that has a hook's name implements it, with no decorator."""
-
-    def parse_hookimpl_opts(self, plugin: object, name: str) -> Any:
-        if name in vars(self.hook) and inspect.ismethod(getattr(plugin, name)):
-            return {}
-        return None
+# Each hook's name, with those of its arguments.
+_HOOKS = {
+    name: list(inspect.signature(spec).parameters)
+    for name, spec in vars(specs).items()
+    if inspect.isfunction(spec)
+}
 
 
 @dataclass(frozen=True)
 class Call:
-    """One plugin's implementation of one hook. `place` is the plugin's place in the run."""
+    """One plugin's implementation of one hook. Each group gives it a `store` of its own."""
 
     name: str
-    place: int
+    place: int  # of the plugin in the run
     hook: str
     function: Callable[..., Any]
     arguments: tuple[str, ...]
+    store: dict[str, Any] = field(default_factory=dict)
 
-    def __call__(self, **given: Any) -> Any:
-        step = given.get("step")
+    def __call__(self, step: Step | None, **given: Any) -> Any:
+        if step is not None:
+            given["step"] = step.replace(caller=self.place, store=self.store)
         with plugin_errors(f"{self.name}, at step {step.index}" if step else self.name):
-            return self.function(*(given[name] for name in self.arguments))
+            return self.function(**{name: given[name] for name in self.arguments})
+
+
+Calls = dict[str, list[Call]]
+
+
+def calls_by_hook(plugins: Sequence[Plugin]) -> Calls:
+    """A method that has a hook's name implements it."""
+    calls: Calls = {hook: [] for hook in _HOOKS}
+    for place, plugin in enumerate(plugins):
+        if any(plugin is earlier for earlier in plugins[:place]):
+            raise GuidekitError(f"{plugin.name}: one instance is given twice; make two")
+        _check_spelling(plugin, list(_HOOKS))
+        for hook in _HOOKS:
+            if inspect.ismethod(method := getattr(plugin, hook, None)):
+                arguments = _arguments(method, hook, f"{plugin.name}: {hook}")
+                calls[hook].append(Call(plugin.name, place, hook, method, arguments))
+
+    if len(names := [call.name for call in calls["combine"]]) > 1:
+        raise GuidekitError(
+            f"{listing(names[:-1])} and {names[-1]} each combine the branches, so only one of them "
+            "can be given; methods with no combine hook can join it (see guidekit plugins)"
+        )
+    return calls
 
 
 def as_observer(observer: Any) -> Plugin:
@@ -53,53 +73,30 @@ def as_observer(observer: Any) -> Plugin:
         raise GuidekitError(
             f"an observer is a plugin instance or a function, not {brief(observer)}"
         )
-    offered = inspect.signature(hooks.observe).parameters
-    parameters = inspect.signature(observer).parameters.values()
-    wanted = [p.name for p in parameters if p.name in offered or p.default is p.empty]
-    if unknown := [name for name in wanted if name not in offered]:
-        raise GuidekitError(f"an observer takes any of {listing(offered)}, not {unknown[0]}")
+    wanted = _arguments(observer, "observe", "an observer")
 
     class Observer(Guidance):
         processes = ()
 
         def observe(self, step: Any, prediction: Any, state: Any, predictions: Any) -> None:
-            given = dict(zip(offered, (step, prediction, state, predictions), strict=True))
+            given = dict(
+                zip(_HOOKS["observe"], (step, prediction, state, predictions), strict=True)
+            )
             observer(**{name: given[name] for name in wanted})
 
     return Observer()
 
 
-def calls_by_hook(plugins: Sequence[Plugin]) -> dict[str, list[Call]]:
-    """pluggy checks the signatures. The loop makes the calls, as each edit feeds the next."""
-    manager = _Manager("guidekit")
-    manager.add_hookspecs(hooks)
-    for place, plugin in enumerate(plugins):
-        _check_spelling(plugin, list(vars(manager.hook)))
-        try:
-            manager.register(plugin, str(place))
-        except pluggy.PluginValidationError as error:
-            lines = str(error).splitlines()
-            cause = f"{lines[1]}: {lines[-1]}" if len(lines) > 1 else reason(error)
-            raise GuidekitError(f"{plugin.name}: {cause}") from None
-        except ValueError:
-            raise GuidekitError(f"{plugin.name}: one instance is given twice; make two") from None
-
-    def as_call(hook: str, implementation: pluggy.HookImpl) -> Call:
-        place = int(implementation.plugin_name)
-        return Call(
-            plugins[place].name, place, hook, implementation.function, implementation.argnames
-        )
-
-    calls = {
-        hook: [as_call(hook, implementation) for implementation in caller.get_hookimpls()]
-        for hook, caller in vars(manager.hook).items()
-    }
-    if len(names := [call.name for call in calls["combine"]]) > 1:
-        raise GuidekitError(
-            f"{listing(names[:-1])} and {names[-1]} each combine the branches, so only one of them "
-            "can be given; methods with no combine hook can join it (see guidekit plugins)"
-        )
-    return calls
+def _arguments(function: Callable[..., Any], hook: str, title: str) -> tuple[str, ...]:
+    """Those of the hook's arguments that the function takes."""
+    offered, wanted = _HOOKS[hook], []
+    for name, parameter in inspect.signature(function).parameters.items():
+        is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        if name in offered:
+            wanted.append(name)
+        elif parameter.default is parameter.empty and not is_variadic:
+            raise GuidekitError(f"{title} takes any of {listing(offered)}, not {name}")
+    return tuple(wanted)
 
 
 def _check_spelling(plugin: Plugin, hook_names: list[str]) -> None:

@@ -1,11 +1,11 @@
 """The judge that a run may steer by."""
 
+from guidekit.hooks.guidance import Guidance
+from guidekit.hooks.run import Run
 from guidekit.models.judges.base import Judge
 from guidekit.models.judges.loading import JudgeSource, Labels, load_judge
 from guidekit.models.model import Model
-from guidekit.plugin.base import Guidance
 from guidekit.plugin.registry import Registry
-from guidekit.sampling.run import Run
 from guidekit.support.errors import GuidekitError, listing
 
 

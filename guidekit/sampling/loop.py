@@ -1,50 +1,64 @@
 """The one sampling loop."""
 
-import torch
+from collections.abc import Generator
+
 from torch import Tensor
 
-from guidekit.diffusion.prediction import Prediction
-from guidekit.sampling.batch import Batch
+from guidekit.hooks.step import Step
+from guidekit.models.prediction import Prediction
+from guidekit.sampling import checks
+from guidekit.sampling.decoders import Request
+from guidekit.sampling.group import Group
 
 
-@torch.no_grad()
-def denoise(batch: Batch) -> Tensor:
-    """Take a batch from its fully corrupted state to its (texts, length) tokens."""
-    step, process, calls, check = batch.step, batch.process, batch.run.calls, batch.checks
-    for index in range(step.steps):
-        batch.begin(index)
-        for call in calls["weight"]:
-            step.weight *= check.weight(call, batch.call(call))
+def denoise(group: Group) -> Generator[list[Request], list[Prediction], Tensor]:
+    """Take a group from its fully corrupted state to its (texts, length) tokens.
 
-        prediction = _guided(batch) if batch.places.rows else batch.predictor.nothing()
+    It yields where it needs the network, so that the groups of a batch can share that call.
+    """
+    process, calls = group.process, group.calls
+    step = group.first_step()
+    while True:
+        step = step.replace(weight=_weight(group, step))
+        prediction = yield from group.predictor.combined(step)
+        if any(step.counts):
+            prediction = _edited(group, step, prediction)
 
-        state, move = batch.move(step, prediction)
+        state, move = group.move(step, prediction)
         for call in calls["edit_state"]:
-            edited = batch.call(call, state=state, move=move, prediction=prediction)
+            edited = call(step, state=state, move=move, prediction=prediction)
             if edited is not None:
-                state, step.edited = check.state(call, edited), True
+                state, step = checks.state(step, call, edited), step.replace(edited=True)
         state = process.hold_state(step, state, move)
 
         for call in calls["select"]:
-            slots = batch.call(call, prediction=prediction, state=state)
+            slots = call(step, prediction=prediction, state=state)
             if slots is not None:
-                rows = batch.keep(check.slots(call, slots))
-                prediction, state = prediction.take(rows), state[rows]
+                slots = checks.slots(step, call, slots)
+                step, prediction, state, move = group.keep(slots, step, prediction, state, move)
 
         for call in calls["observe"]:
-            predictions = batch.predictor.by_name()
-            batch.call(call, prediction=prediction, state=state, predictions=predictions)
-        step.x_t, step.previous = state, prediction.x0
-    check.finish()
-    return process.read_tokens(step, prediction, state)[:: step.slots]
+            predictions = group.predictor.by_name(step)
+            call(step, prediction=prediction, state=state, predictions=predictions)
+
+        if step.last:
+            group.raise_first_fault()
+            return process.read_tokens(step, prediction, state)[:: step.slots]
+        step = process.next_step(step, prediction, state, move)
 
 
-def _guided(batch: Batch) -> Prediction:
-    """Predict, combine, and edit."""
-    prediction = batch.predictor.combined()
-    for call in batch.run.calls["edit_prediction"]:
-        edited = batch.call(call, prediction=prediction, predictions=batch.predictor.of(call))
+def _weight(group: Group, step: Step) -> float:
+    weight = 1.0
+    for call in group.calls["weight"]:
+        weight *= checks.weight(step, call, call(step.replace(weight=weight)))
+    return weight
+
+
+def _edited(group: Group, step: Step, prediction: Prediction) -> Prediction:
+    """Each plugin edits in turn. None can lift a ban that an earlier one has made."""
+    for call in group.calls["edit_prediction"]:
+        edited = call(step, prediction=prediction, predictions=group.predictor.of(call.place))
         if edited is not None:
-            edited, earlier = batch.checks.prediction(call, edited), prediction.banned
-            prediction = edited if earlier is None else edited.without(earlier)
-    return batch.process.hold_prediction(batch.step, prediction)
+            edited, banned = checks.prediction(step, call, edited), prediction.banned
+            prediction = edited if banned is None else edited.without(banned)
+    return group.process.hold_prediction(step, prediction)

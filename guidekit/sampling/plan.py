@@ -7,12 +7,13 @@ from itertools import islice
 
 import numpy as np
 
-from guidekit.sampling.noise import key
+from guidekit.hooks.noise import key
+from guidekit.hooks.run import Run
 from guidekit.sampling.requests import Requests
-from guidekit.sampling.run import Run
+from guidekit.sampling.sampler import Sampler
 from guidekit.support.errors import GuidekitError
 
-_CHECKED_FIRST = 1000  # plans of one context that are enough to meet its longest text
+_CHECKED_FIRST = 1000  # plans that are enough to meet the shortest text and the longest
 
 
 @dataclass(frozen=True)
@@ -31,13 +32,13 @@ class Plan:
     variant: int = 0
 
     @property
-    def free_count(self) -> int:
-        return sum(token < 0 for token in self.tokens)
+    def name(self) -> tuple[int, int]:
+        return self.index, self.variant
 
 
-def plans(run: Run, requests: Requests) -> Iterator[Plan]:
-    """Each text's plan. A context that leaves its text no room is refused at once."""
-    model = run.model
+def plans(sampler: Sampler, requests: Requests) -> Iterator[Plan]:
+    """Each text's plan. One that cannot be written, as for lack of room, is refused at once."""
+    run = sampler.run
     choices_for = cache(lambda label: requests.labels.vectors_for(label, run.unit))
 
     def plan(index: int) -> Plan:
@@ -51,15 +52,13 @@ def plans(run: Run, requests: Requests) -> Iterator[Plan]:
 
         location, context = requests.context(index)
         try:
-            if context:
-                model.check_room(context, len(tokens))
+            sampler.shape(tokens, context)
         except GuidekitError as error:
             raise GuidekitError(f"{location}: {error}" if location else str(error)) from None
         return Plan(index, list(target), tokens, context, run.typed)
 
-    if run.has_context:
-        for index in islice(range(requests.count), max(len(requests.contexts), _CHECKED_FIRST)):
-            plan(index)
+    for index in islice(range(requests.count), max(len(requests.contexts), _CHECKED_FIRST)):
+        plan(index)
     return map(plan, range(requests.count))
 
 

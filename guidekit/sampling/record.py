@@ -96,13 +96,10 @@ def _held_digests(value: object) -> dict[str, str]:
     return digests
 
 
-def revisions(plugins: Sequence[Plugin]) -> dict[str, str]:
-    """Digests for the plugins that no longer give the texts that they first gave."""
-    return {
-        f"the plugin {plugin.name}": f"{_REVISION}{plugin.revision}"
-        for plugin in plugins
-        if plugin.revision > 1
-    }
+def revisions(plugins: Sequence[Plugin], others: Mapping[str, int]) -> dict[str, str]:
+    """Digests for the code that no longer gives the texts that it first gave."""
+    numbers = {f"the plugin {plugin.name}": plugin.revision for plugin in plugins} | dict(others)
+    return {name: f"{_REVISION}{number}" for name, number in numbers.items() if number > 1}
 
 
 def check_digests(recorded: Mapping[str, str], found: Mapping[str, str]) -> None:

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from guidekit.data.columns import read_contexts, read_targets
-from guidekit.data.options import Reading
+from guidekit.data.options import ReadOptions
+from guidekit.hooks.settings import MOST_TEXTS, Settings
 from guidekit.models.judges.base import Judge
 from guidekit.models.model import Model
-from guidekit.sampling.settings import MOST_TEXTS, Settings
 from guidekit.sampling.targets import TargetLabels
 from guidekit.support.errors import GuidekitError, brief
 
@@ -33,7 +33,7 @@ class Requests:
         target: Target | None = None,
         targets: Targets | None = None,
         contexts: Contexts | None = None,
-        reading: Reading | None = None,
+        reading: ReadOptions | None = None,
         judge: Judge | None = None,
     ) -> None:
         if target is not None and targets is not None:
@@ -41,7 +41,7 @@ class Requests:
         if settings.context is not None and contexts is not None:
             raise GuidekitError("give one context or a list of contexts, not both")
         self._model, self._judge = model, judge
-        n, reading = settings.n, reading or Reading()
+        n, reading = settings.n, reading or ReadOptions()
         self.labels = TargetLabels.for_no_target(model, judge)
 
         # Both kinds of row come round again if there are more texts than rows.
@@ -81,7 +81,9 @@ class Requests:
 
     def context(self, index: int) -> tuple[str, str]:
         """The context's location for error messages, and its text."""
-        return self.contexts[index % len(self.contexts)] if self.contexts else ("", "")
+        where, text = self.contexts[index % len(self.contexts)] if self.contexts else ("", "")
+        # A space at its end would become a token of its own, before the text's first word.
+        return where, text if self._model.codec.keeps_context_as_typed else text.strip()
 
     def _parsed(self, rows: Iterable[tuple[str, Any]]) -> np.ndarray:
         """The first row settles whose labels the targets name."""
@@ -106,14 +108,14 @@ class Requests:
         return np.fromiter(vectors(), (float, max(labels, 1)))
 
 
-def target_rows(targets: Targets, reading: Reading) -> Iterator[tuple[str, Any]]:
+def target_rows(targets: Targets, reading: ReadOptions) -> Iterator[tuple[str, Any]]:
     """Each target of a file or a list, with its location for error messages."""
     if isinstance(targets, str | PathLike):
         return read_targets(targets, reading)
     return ((f"target {number}", target) for number, target in enumerate(targets, 1))
 
 
-def context_rows(contexts: Contexts, reading: Reading) -> Iterator[tuple[str, Any]]:
+def context_rows(contexts: Contexts, reading: ReadOptions) -> Iterator[tuple[str, Any]]:
     if isinstance(contexts, str | PathLike):
         return read_contexts(contexts, reading)
     return ((f"context {number}", context) for number, context in enumerate(contexts, 1))
@@ -129,7 +131,6 @@ def checked_count(found: int, wanted: int | None, most: int, source: Any, what: 
 
 
 def checked_context(text: Any, where: str) -> str:
-    """A space at its end would become a token of its own, before the text's first word."""
     if not isinstance(text, str) or not text.strip():
         raise GuidekitError(f"{where}: a context must have some text, not {brief(text)}")
     if len(text) > _MOST_CHARACTERS:
@@ -138,4 +139,4 @@ def checked_context(text: Any, where: str) -> str:
         )
     if re.search("[\ud800-\udfff]", text):
         raise GuidekitError(f"{where}: the context is not valid Unicode")
-    return text.strip()
+    return text

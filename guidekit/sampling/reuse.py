@@ -1,7 +1,7 @@
 """Reuse a masked model's predictions for the rows whose input has not changed.
 
 Such a model does not read the level (Ou et al., 2406.03736). A step that opens nothing makes no
-pass, unless a plugin wants predictions everywhere. Then the next step asks for the same again.
+pass, unless a plugin wants whole blocks predicted. Then the next step asks for the same again.
 """
 
 from collections.abc import Hashable
@@ -9,60 +9,53 @@ from dataclasses import replace
 
 import torch
 
-from guidekit.diffusion.prediction import Prediction
-from guidekit.models.masked import MaskedModel
-from guidekit.models.model import Model, Query
+from guidekit.hooks.step import Step
+from guidekit.models.prediction import Prediction
+from guidekit.sampling.decoders import Request
 from guidekit.support.devices import send
-
-_Pass = tuple[Query, list[Prediction]]
 
 
 class Reuse:
-    """Holds the passes of a step that stays at its level, for the step after it."""
+    """Holds the branches of a step that stays at its level, for the step after it."""
 
     def __init__(self) -> None:
-        self._earlier: dict[Hashable, _Pass] = {}
-        self._kept: dict[Hashable, _Pass] = {}
+        self._earlier: dict[Hashable, tuple[Request, Prediction]] = {}
+        self._kept: dict[Hashable, tuple[Request, Prediction]] = {}
         self._keeping = False
+        self._counts: list[int] = []
 
-    def begin(self, keeping: bool) -> None:
-        """Start a step, and say whether its passes are worth keeping."""
-        self._earlier, self._kept, self._keeping = self._kept, {}, keeping
+    def begin(self, step: Step) -> None:
+        stays = step.process == "masked" and step.level == step.next_level
+        self._earlier, self._kept = self._kept, {}
+        self._keeping, self._counts = stays and step.run.predicts_whole_blocks, step.counts
 
-    def predict(
-        self, model: Model, query: Query, askers: Hashable
-    ) -> tuple[list[Prediction], list[int]]:
-        """A prediction for each branch, and the rows that the network was run on."""
-        reusable = isinstance(model, MaskedModel) and not torch.is_grad_enabled()
-        if not (reusable and query.places.rows and (self._keeping or self._earlier)):
-            return model.predict(query), query.places.rows
+    def narrowed(self, name: Hashable, request: Request) -> Request:
+        """The request without the rows that the step before has predicted."""
+        if not self._has_earlier(name, request):
+            return request
+        query, earlier = request.query, self._earlier[name][0].query
+        labels = len(request.network.model.labels)
+        same = (query.state == earlier.state).all(-1) & (query.places == earlier.places).all(-1)
+        same &= (query.condition(labels) == earlier.condition(labels)).all(-1)
+        rows = zip(query.counts, earlier.counts, same.tolist(), strict=True)
+        counts = [0 if is_same and count == before else count for count, before, is_same in rows]
+        return request._replace(query=replace(query, counts=counts))
 
-        key = (askers, model, query.skip_layers, tuple(map(tuple, query.contexts)))
-        if key in self._earlier:
-            predictions, rows = _updated(model, query, *self._earlier[key])
-        else:
-            predictions, rows = model.predict(query), query.places.rows
-        if self._keeping:
-            self._kept[key] = query, predictions
-        return predictions, rows
+    def completed(self, name: Hashable, request: Request, fresh: Prediction) -> Prediction:
+        """The prediction for a narrowed request, with the rows that were left out."""
+        whole = fresh
+        if self._has_earlier(name, request):
+            was_run = send(list(request.query.counts), fresh.x0.device)[:, None, None] > 0
+            whole = fresh.with_x0(fresh.x0.where(was_run, self._earlier[name][1].x0))
+        if self._keeping and not torch.is_grad_enabled():
+            asked = request._replace(query=replace(request.query, counts=self._counts))
+            self._kept[name] = asked, whole
+        return whole
 
-
-def _updated(
-    model: Model, query: Query, earlier: Query, predictions: list[Prediction]
-) -> tuple[list[Prediction], list[int]]:
-    """The earlier predictions with the changed rows made anew, and those rows."""
-    new_state = (query.state != earlier.state).any(-1)
-    new_label = (query.conditions != earlier.conditions).any(-1).any(0)
-    changed = (new_state | new_label).tolist()
-    predicted = set(earlier.places.rows)
-    rows = [row for row in query.places.rows if changed[row] or row not in predicted]
-    if not rows:
-        return predictions, rows
-
-    fresh = model.predict(replace(query, places=replace(query.places, rows=rows)))
-    index = send(rows, query.state.device)
-    merged = [
-        old.with_x0(old.x0.index_copy(0, index, new.x0[index]))
-        for old, new in zip(predictions, fresh, strict=True)
-    ]
-    return merged, rows
+    def _has_earlier(self, name: Hashable, request: Request) -> bool:
+        if name not in self._earlier or torch.is_grad_enabled():
+            return False
+        earlier, _ = self._earlier[name]
+        same_shape = request.query.places.shape == earlier.query.places.shape
+        same_contexts = request.query.contexts == earlier.query.contexts
+        return request.network == earlier.network and same_shape and same_contexts

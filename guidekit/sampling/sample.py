@@ -3,46 +3,47 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import islice
 from typing import Any
 
 from guidekit import __version__
-from guidekit.data.options import Reading
-from guidekit.diffusion.continuous.process import Continuous
 from guidekit.diffusion.continuous.update import UpdateRule
-from guidekit.diffusion.masked.process import Masked
-from guidekit.models.defaults import method_options
+from guidekit.hooks.guidance import Guidance
+from guidekit.hooks.run import Run
+from guidekit.hooks.sample import Sample
 from guidekit.models.judges.loading import JudgeSource, Labels
 from guidekit.models.loading import load_model
 from guidekit.models.model import Model
-from guidekit.plugin.base import Guidance, Order, Plugin, Schedule
-from guidekit.plugin.registry import PluginFiles, Registry, Spec, as_registry, parse
+from guidekit.plugin.registry import PluginFiles, Registry, Spec
 from guidekit.sampling import record
+from guidekit.sampling.config import SampleConfig
 from guidekit.sampling.dispatch import as_observer
 from guidekit.sampling.judging import check_judge_is_read, run_judge
 from guidekit.sampling.plan import Plan, plans
 from guidekit.sampling.requests import Contexts, Requests, Target, Targets
-from guidekit.sampling.run import Run, checked_unit
-from guidekit.sampling.settings import Settings
-from guidekit.sampling.stream import Sample, stream
+from guidekit.sampling.sampler import Sampler, start_sampler
+from guidekit.sampling.stream import stream
 from guidekit.support import files, formats
 from guidekit.support.distributed import shared_out
-from guidekit.support.errors import GuidekitError
 from guidekit.tracing.viewing import Viewing
 
-Maker = Callable[[Iterator[Plan]], Iterator[Sample]]
+Maker = Callable[..., Iterator[Sample]]  # takes the plans, and the index to `start` at
 
 
 @dataclass
 class Samples(Iterator[Sample]):
     """Texts in their order, each made when it is asked for. `total` says how many will come."""
 
-    run: Run
+    sampler: Sampler
     requests: Requests
     settings: dict[str, Any]
     _plans: Iterator[Plan]
     _make: Maker
     _viewing: Viewing
+    _start: int = 0
+
+    @property
+    def run(self) -> Run:
+        return self.sampler.run
 
     @property
     def total(self) -> int:
@@ -50,7 +51,7 @@ class Samples(Iterator[Sample]):
 
     def skip(self, count: int) -> None:
         """Begin at the text with this index. Call it before any text is read."""
-        self._plans = islice(self._plans, count, None)
+        self._start = count
 
     def made_by(self, make: Maker) -> "Samples":
         """The same run, with another way from its plans to its texts."""
@@ -58,7 +59,9 @@ class Samples(Iterator[Sample]):
 
     @cached_property
     def _samples(self) -> Iterator[Sample]:
-        return self._viewing.follow(shared_out(self._plans, self._make), self.total)
+        make = partial(self._make, start=self._start)
+        made = shared_out(self._plans, make, is_skipped=lambda plan: plan.index < self._start)
+        return self._viewing.follow(made, self.total)
 
     def __next__(self) -> Sample:
         return next(self._samples)
@@ -97,140 +100,90 @@ def sample(
     recorded arguments, and refuse a model or a file that has changed since. Every argument is
     checked before this returns.
     """
-    specs = files.as_list(guidance)
-    record.refuse_unrecorded(*specs, schedule, order, family, targets, contexts, update, judge)
-    reading = Reading.take(settings, "sample")
-    checked = Settings.create(settings, "sample")
-    registry = as_registry(plugins)
+    arguments = dict(locals())
+    return start_samples(**arguments.pop("settings"), **arguments)
+
+
+def start_samples(
+    *,
+    observers: Iterable[Guidance | Callable[..., None]] = (),
+    watch: bool = False,
+    trace: files.PathLike | None = None,
+    device: str = "auto",
+    trust_remote_code: bool = False,
+    digests: Mapping[str, str] | None = None,
+    share_of_steps: float = 1.0,
+    **arguments: Any,
+) -> Samples:
+    """Check, load, start the plugins, and record. No text is made yet."""
+    config = SampleConfig.create(arguments)
     viewing = Viewing(watch, trace)
-    observers = [*observers, *viewing.observers]
+    watchers = [as_observer(observer) for observer in (*observers, *viewing.observers)]
 
-    # Mistakes in the plugins' options are found before a model is downloaded.
-    _methods(registry, specs, scale, process="")
-    shape = None if schedule is None else registry.create(schedule, Schedule)
-    implied = _implied_plugins(registry, mask_last, prompt, template)
-    ordering = None if order is None else registry.create(order, Order)
-
-    if isinstance(model, Model):
-        loaded = model
-    else:
-        loaded = load_model(
-            model,
-            device=device,
-            precision=checked.precision,
-            family=family,
-            trust_remote_code=trust_remote_code,
-            plugins=registry,
-        )
-    _check_arguments(
-        loaded, {**checked.values(), "order": order, "contexts": contexts, "update": update}
+    model = _loaded(config, device, trust_remote_code)
+    config = config.for_model(model)
+    judge = run_judge(config.judge, config.labels, model)
+    requests = Requests(
+        model,
+        config.settings,
+        config.target,
+        config.targets,
+        config.contexts,
+        config.reading,
+        judge,
     )
-    defaults = loaded.defaults(checked_unit(loaded, checked.unit))
-    has_context = checked.context is not None or contexts is not None
-    tuned = method_options(defaults, has_context)
-    specs = [_with_options(spec, tuned) for spec in specs]
-    methods = _methods(registry, specs, scale, loaded.process.name)
-    if ordering is None and "order" in defaults:
-        ordering = registry.create(defaults["order"], Order)
 
-    scorer = run_judge(judge, labels, loaded)
-    requests = Requests(loaded, checked, target, targets, contexts, reading, scorer)
-    all_plugins = [*methods, *filter(None, [shape]), *implied, *map(as_observer, observers)]
-    run = Run(
-        loaded,
-        checked,
-        all_plugins,
-        order=ordering,
-        update=update,
-        has_context=has_context,
-        judge=scorer,
+    methods = config.new_methods()
+    sampler = start_sampler(
+        model,
+        config.settings,
+        [*methods, *config.new_shaping_plugins(), *watchers],
+        order=config.new_order(),
+        update=config.update,
+        has_context=config.has_context,
+        judge=judge,
         labels_are_the_judges=requests.labels.judge is not None,
-        registry=registry,
+        registry=config.plugins,
         trust_remote_code=trust_remote_code,
+        share_of_steps=share_of_steps,
     )
-    check_judge_is_read(run, methods, registry)
-    planned = plans(run, requests)
+    check_judge_is_read(sampler.run, methods, config.plugins)
+    planned = plans(sampler, requests)
 
-    used = [
-        *run.all_plugins,
-        *([loaded.origin.family] if hasattr(loaded, "origin") and loaded.family else []),
-    ]
-    found = {loaded.name: loaded.digest} | record.file_digests(targets, contexts)
-    found |= record.plugin_digests(used, registry) | record.revisions(used)
-    if loaded.files_digest:
-        found[f"the config or the tokenizer of {loaded.name}"] = loaded.files_digest
-    if scorer and scorer.arguments:
-        found[f"the judge {scorer.name}"] = scorer.digest
+    found = _digests(config, sampler)
     record.check_digests(digests or {}, found)
-    # Trust in a repository's code is never recorded: a row from elsewhere must not grant it.
-    arguments = {
-        "model": loaded.name,
-        "family": loaded.family,
-        "guidance": [record.recorded_plugin(method, registry) for method in methods],
-        "schedule": shape and record.recorded_plugin(shape, registry),
-        "mask_last": mask_last,
-        **record.recorded_judge(scorer),
-        "order": ordering and record.recorded_plugin(ordering, registry),
-        "target": record.recorded_target(target),
-        "targets": record.recorded_rows(targets, "target"),
-        "contexts": record.recorded_rows(contexts, "context"),
-        "prompt": prompt,
-        "template": template,
-        "plugins": registry.files,
-        "update": update and record.unrecorded("an update rule of their own", "give it again"),
-        **reading.given(),
-        **run.settings.values(),
-        "batch_size": None,  # it changes no text
-        "digests": found,
-    }
     about = {
         "format_version": formats.FORMAT_VERSION,
         "guidekit": __version__,
-        "weights": loaded.digest,
-        "arguments": {name: value for name, value in arguments.items() if value is not None},
+        "weights": model.digest,
+        "arguments": config.record(judge) | {"digests": found},
     }
-    return Samples(run, requests, about, planned, partial(stream, run, settings=about), viewing)
+    make = partial(stream, sampler, settings=about)
+    return Samples(sampler, requests, about, planned, make, viewing)
 
 
-def _methods(
-    registry: Registry, specs: list[Spec], scale: float | None, process: str
-) -> list[Guidance]:
-    """`scale` goes to the first."""
-    if scale is not None and not specs:
-        raise GuidekitError("a scale needs a guidance method")
-    methods: list[Guidance] = []
-    for spec in specs:
-        overrides = {} if methods or scale is None else {"scale": scale}
-        methods.append(registry.create(spec, Guidance, process, **overrides))
-    return methods
+def _loaded(config: SampleConfig, device: str, trust_remote_code: bool) -> Model:
+    if isinstance(config.model, Model):
+        return config.model
+    return load_model(
+        config.model,
+        device=device,
+        precision=config.settings.precision,
+        family=config.family,
+        trust_remote_code=trust_remote_code,
+        plugins=config.plugins,
+    )
 
 
-def _with_options(spec: Spec, by_method: Mapping[str, Mapping[str, Any]]) -> Spec:
-    """Fill in the options that suit the model. An instance has all of its own already."""
-    if isinstance(spec, Plugin):
-        return spec
-    given = parse(spec)
-    return {**by_method.get(str(given["name"]).casefold(), {}), **given}
-
-
-def _implied_plugins(
-    registry: Registry, mask_last: int | str | None, prompt: str | None, template: str | None
-) -> list[Plugin]:
-    """The plugins that stand behind flags."""
-    implied: list[Plugin] = []
-    if mask_last is not None:
-        implied.append(registry.create("mask", Schedule, last=str(mask_last)))
-    if prompt is not None or template is not None:
-        implied.append(registry.create("infill", Guidance, prompt=prompt, template=template))
-    return implied
-
-
-def _check_arguments(model: Model, arguments: Mapping[str, Any]) -> None:
-    """Refuse an argument that belongs to another process."""
-    for process in (Continuous, Masked):
-        for name in process.arguments:
-            if arguments[name] is not None and name not in model.process.arguments:
-                raise GuidekitError(
-                    f"{name} is for the {process.name} process, "
-                    f"and {model.name} is a {model.process.name} model"
-                )
+def _digests(config: SampleConfig, sampler: Sampler) -> dict[str, str]:
+    """What the config only names, as it is now: weights, files and code."""
+    run = sampler.run
+    model, plugins = run.model, [*run.all_plugins, *run.model.plugins]
+    found = {model.name: model.digest} | record.file_digests(config.targets, config.contexts)
+    found |= record.plugin_digests(plugins, config.plugins)
+    found |= record.revisions(plugins, sampler.process.revisions())
+    if model.files_digest:
+        found[f"the config or the tokenizer of {model.name}"] = model.files_digest
+    if run.judge and run.judge.arguments:
+        found[f"the judge {run.judge.name}"] = run.judge.digest
+    return found

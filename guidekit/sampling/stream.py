@@ -1,77 +1,71 @@
-"""Run planned texts in batches of one length, and give them back in their order."""
+"""Run planned texts in batches, and give them back in their order."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections import defaultdict, deque
+from collections.abc import Hashable, Iterator, Mapping
 from itertools import groupby, islice
 from typing import Any
 
-from guidekit.sampling.batch import Batch
-from guidekit.sampling.loop import denoise
+from guidekit.hooks.run import Run
+from guidekit.hooks.sample import Sample
+from guidekit.sampling.batch import run_batch
 from guidekit.sampling.plan import Plan
-from guidekit.sampling.run import Run
+from guidekit.sampling.sampler import Sampler
 from guidekit.support.labels import by_name
 
 _ROWS = {"cpu": 64, "cuda": 1024}
-_WINDOW = 32  # batches' worth of plans that are held, to find texts of equal length
+# Batches' worth of plans among which to find texts of one shape. Texts come out in their order, so
+# a run that is stopped can lose that many.
+_WINDOW = {"cpu": 4, "cuda": 32}
 
 
-@dataclass(frozen=True)
-class Sample:
-    """A generated text. `passes` is its cost by network, and `settings` is what made it.
+def stream(
+    sampler: Sampler, plans: Iterator[Plan], settings: Mapping[str, Any], start: int = 0
+) -> Iterator[Sample]:
+    """The texts from the index `start` on.
 
-    `target` is None if nothing steered it toward labels, and `context` if it had none. `source` is
-    the text that it is a rewrite of.
+    Rounding differs between batches, so they are formed from the first text whatever `start` is.
     """
-
-    text: str
-    target: dict[str, float] | None
-    seed: int
-    index: int
-    passes: dict[str, int] = field(repr=False)
-    settings: Mapping[str, Any] = field(repr=False)
-    context: str | None = None
-    source: str | None = None
-
-    def record(self) -> dict[str, Any]:
-        """The sample as a row of JSON Lines."""
-        absent = [name for name in ("context", "source") if getattr(self, name) is None]
-        return {name: value for name, value in vars(self).items() if name not in absent}
-
-
-def stream(run: Run, plans: Iterator[Plan], settings: Mapping[str, Any]) -> Iterator[Sample]:
-    size = run.settings.batch_size or max(1, _ROWS[run.model.device.type] // run.slots)
-    while window := list(islice(plans, _WINDOW * size)):
-        waiting: dict[tuple[int, int], list[Plan]] = defaultdict(list)
-        for plan in window:
-            waiting[_shape(plan)].append(plan)
+    run, device = sampler.run, sampler.run.model.device.type
+    size = run.settings.batch_size or max(1, _ROWS[device] // run.slots)
+    while window := list(islice(plans, _WINDOW[device] * size)):
+        batch_of = {plan.name: batch for batch in _batches(sampler, window, size) for plan in batch}
         done: dict[tuple[int, int], Sample] = {}
         for plan in window:
-            if _name(plan) not in done:
-                alike = waiting[_shape(plan)]
-                fitting = run.model.process.most_texts(run, *_shape(plan)) or size
-                batch = alike[: min(size, fitting)]
-                del alike[: len(batch)]
-                done |= zip(map(_name, batch), _sampled(run, batch, settings), strict=True)
-            yield done.pop(_name(plan))
+            if plan.index >= start:
+                if plan.name not in done:
+                    done |= _sampled(sampler, batch_of[plan.name], settings)
+                yield done.pop(plan.name)
 
 
-def _name(plan: Plan) -> tuple[int, int]:
-    return plan.index, plan.variant
+def _batches(sampler: Sampler, plans: list[Plan], size: int) -> Iterator[list[Plan]]:
+    """As many texts as fit in memory. If the network cannot pad, they are of one shape."""
+    model, slots = sampler.run.model, sampler.run.slots
+    queues: dict[Hashable, deque[tuple[Plan, float]]] = defaultdict(deque)
+    for plan in plans:
+        shape = sampler.shape(plan.tokens, plan.context)
+        memory = sampler.process.footprint(shape) + model.footprint(plan.context, shape.length)
+        queues[None if model.pads else shape].append((plan, slots * memory))
+
+    for queue in queues.values():
+        while queue:
+            first, used = queue.popleft()
+            batch = [first]
+            while queue and len(batch) < size and (used := used + queue[0][1]) <= 1:
+                batch.append(queue.popleft()[0])
+            yield batch
 
 
-def _shape(plan: Plan) -> tuple[int, int]:
-    return len(plan.tokens), plan.free_count
-
-
-def _sampled(run: Run, plans: list[Plan], settings: Mapping[str, Any]) -> Iterator[Sample]:
-    batch = Batch(run, plans)
-    rows = denoise(batch).tolist()
-    texts = run.model.codec.decode(rows)
-    for number, (plan, text) in enumerate(zip(plans, texts, strict=True)):
+def _sampled(
+    sampler: Sampler, plans: list[Plan], settings: Mapping[str, Any]
+) -> dict[tuple[int, int], Sample]:
+    run, written = sampler.run, run_batch(sampler, plans)
+    texts = run.model.codec.decode_states([tokens for tokens, _ in written])
+    samples = {}
+    for plan, text, (tokens, passes) in zip(plans, texts, written, strict=True):
         if not all(piece.strip() in text for piece in plan.typed):
-            text = _as_typed(run, plan, rows[number])
-        yield as_sample(run, plan, text, batch.cost(number), settings)
+            text = _as_typed(run, plan, tokens)
+        samples[plan.name] = as_sample(run, plan, text, dict(passes), settings)
+    return samples
 
 
 def as_sample(

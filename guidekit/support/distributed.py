@@ -57,9 +57,15 @@ def from_main(value: Item) -> Item:
 
 
 def shared_out(
-    items: Iterator[Item], work: Callable[[Iterator[Item]], Iterator[Result]], share: int = 512
+    items: Iterator[Item],
+    work: Callable[[Iterator[Item]], Iterator[Result]],
+    share: int = 512,
+    is_skipped: Callable[[Item], bool] = lambda _: False,
 ) -> Iterator[Result]:
-    """`work(items)`, of which each process does every nth. All get all the results, in order."""
+    """`work(items)`, of which each process does every nth. All get all the results, in order.
+
+    `is_skipped` tells the items for which `work` gives no result.
+    """
     if not _sharing.get():
         yield from work(items)
         return
@@ -68,8 +74,8 @@ def shared_out(
     rank, size = distributed.get_rank(), distributed.get_world_size()
     while window := list(islice(items, share * size)):
         own = work(iter(window[rank::size]))
-        for start in range(0, len(window), _RESULTS_AT_ONCE * size):
+        workers = (place % size for place, item in enumerate(window) if not is_skipped(item))
+        while some := list(islice(workers, _RESULTS_AT_ONCE * size)):
             parts: list[list[Result]] = [[]] * size
-            distributed.all_gather_object(parts, list(islice(own, _RESULTS_AT_ONCE)))
-            count = min(_RESULTS_AT_ONCE * size, len(window) - start)
-            yield from (parts[i % size][i // size] for i in range(count))
+            distributed.all_gather_object(parts, list(islice(own, some.count(rank))))
+            yield from (parts[worker].pop(0) for worker in some)

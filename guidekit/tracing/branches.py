@@ -2,12 +2,9 @@
 
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
-from guidekit.diffusion.prediction import Prediction
-
-if TYPE_CHECKING:
-    from guidekit.sampling.run import Run
+from guidekit.hooks.run import Run
+from guidekit.models.prediction import Prediction
 
 _IN_PASSING = re.compile(r"\.predict\d+$")  # made by `step.predict`
 
@@ -15,8 +12,8 @@ _IN_PASSING = re.compile(r"\.predict\d+$")  # made by `step.predict`
 class Branches:
     """`roles` says of each known branch whether it sees the condition: with, without or context."""
 
-    def __init__(self, run: "Run") -> None:
-        combiner = next((call.name for call in run.calls["combine"]), "")
+    def __init__(self, run: Run) -> None:
+        combiner = run.combiner.name if run.combiner else ""
         self._prefix = f"{combiner}."
         self.has_condition = _model_has_target(run) or run.has_context
         self.roles = {"plain": _role_of_plain(run)}
@@ -38,11 +35,11 @@ class Branches:
         return next((predictions[name] for name in preferred if name in predictions), None)
 
 
-def _model_has_target(run: "Run") -> bool:
+def _model_has_target(run: Run) -> bool:
     return bool(run.model.labels) and not run.labels_are_the_judges
 
 
-def _role_of_plain(run: "Run") -> str:
+def _role_of_plain(run: Run) -> str:
     if not (run.withholds_label and _model_has_target(run)):
         return "with"
     return "context" if run.has_context else "without"

@@ -1,25 +1,23 @@
 """Measure how hard guidance pushed each token: the nats that it added to its log-probability."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from guidekit.diffusion.masked import MASK
-from guidekit.diffusion.prediction import Prediction
-from guidekit.plugin.base import Guidance
+from guidekit.hooks.guidance import Guidance
+from guidekit.hooks.run import Run
+from guidekit.hooks.step import Step
+from guidekit.models.codec import MASK
+from guidekit.models.prediction import Prediction
 from guidekit.tracing.branches import Branches
 from guidekit.tracing.spelling import Speller
-
-if TYPE_CHECKING:
-    from guidekit.sampling.run import Run
-    from guidekit.sampling.step import Step
 
 _SURE = 0.8  # the share of a token's embedding in x0, above which it is no longer a guess
 
 
-class Reading(NamedTuple):
+class Measured(NamedTuple):
     """The tokens after a step. Each tensor is (rows, length).
 
     `sure` marks those that are no guess. `drawn` differs from `tokens` where a method put its own
@@ -39,40 +37,39 @@ class PushMeter(Guidance):
     """
 
     abstract = True
-    processes = ("continuous", "masked")
+    processes = ()
 
-    def start(self, run: "Run") -> None:
+    def start(self, run: Run) -> None:
         self._branches = Branches(run)
         self._speller = Speller(run.model.codec)
 
-    def edit_prediction(self, step: "Step", prediction: Prediction) -> None:
+    def edit_prediction(self, step: Step, prediction: Prediction) -> None:
         """Note the guided x0 before the given tokens are put into it."""
         if step.process == "continuous":
             step.store["guided"] = prediction.x0
 
-    def edit_state(self, step: "Step", state: Tensor, move: Any) -> None:
+    def edit_state(self, step: Step, state: Tensor, move: Any) -> None:
         """Note what the methods have done to the state that the move made."""
         if step.process == "continuous":
-            unedited = move.mean + move.deviation * step.normal("move", *state.shape[1:])
-            step.store["edit"] = state - unedited
+            step.store["edit"] = state - move.state
         else:
             step.store["unedited"] = move.state
 
     def _read(
         self,
-        step: "Step",
+        step: Step,
         prediction: Prediction,
         state: Tensor,
         predictions: Mapping[str, Prediction],
-    ) -> Reading:
+    ) -> Measured:
         """Call it once in every step of a batch."""
         unguided = self._branches.unguided(predictions) or prediction
         read = _read_continuous if step.process == "continuous" else _read_masked
-        reading = read(step, prediction, state, unguided)
-        return reading._replace(push=reading.push.nan_to_num(0, 0, 0))
+        measured = read(step, prediction, state, unguided)
+        return measured._replace(push=measured.push.nan_to_num(0, 0, 0))
 
 
-def _read_masked(step: "Step", guided: Prediction, state: Tensor, unguided: Prediction) -> Reading:
+def _read_masked(step: Step, guided: Prediction, state: Tensor, unguided: Prediction) -> Measured:
     """log guided(token) − log unguided(token), in the step that wrote the token."""
     store, unchanged = step.store, state == step.x_t
     push = store.get("push", torch.zeros(state.shape, device=state.device))
@@ -85,12 +82,12 @@ def _read_masked(step: "Step", guided: Prediction, state: Tensor, unguided: Pred
 
     drawn = store.get("drawn", state).where(unchanged, store["unedited"])
     store["drawn"] = drawn.where(state != MASK, MASK)
-    return Reading(state, store["push"], state != MASK, store["drawn"])
+    return Measured(state, store["push"], state != MASK, store["drawn"])
 
 
 def _read_continuous(
-    step: "Step", guided: Prediction, state: Tensor, unguided: Prediction
-) -> Reading:
+    step: Step, guided: Prediction, state: Tensor, unguided: Prediction
+) -> Measured:
     """To first order, and summed over the steps so far.
 
     The state x adds y·e to the logit of the token with embedding e, where y = x·alpha/sigma². So a
@@ -110,10 +107,10 @@ def _read_continuous(
     embeddings = step.model.embeddings[tokens]
     push = (store["shifts"] * embeddings).sum(-1) - store["toward_x0"]
     share = (guided.x0 * embeddings).sum(-1) / embeddings.square().sum(-1)
-    return Reading(tokens, push.where(step.free, 0), (share > _SURE) | step.last, tokens)
+    return Measured(tokens, push.where(step.free, 0), (share > _SURE) | step.last, tokens)
 
 
-def put_at_places(step: "Step", whole: Tensor, values: Tensor) -> Tensor:
+def put_at_places(step: Step, whole: Tensor, values: Tensor) -> Tensor:
     """(rows, length, ...) `whole`, with (rows, places, ...) `values` where the step may change."""
     rows, entries = step.changing.nonzero(as_tuple=True)
     return whole.index_put((rows, step.places[rows, entries]), values[rows, entries])

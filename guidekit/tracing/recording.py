@@ -3,20 +3,16 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from guidekit.diffusion.continuous.prediction import closeness
-from guidekit.diffusion.prediction import Prediction
+from guidekit.hooks.step import Step
+from guidekit.models.prediction import Prediction, closeness
 from guidekit.support.labels import by_name
-from guidekit.tracing.push import Reading, put_at_places
+from guidekit.tracing.push import Measured, put_at_places
 from guidekit.tracing.records import Choice, Frame, Token, TracedText
 from guidekit.tracing.spelling import Speller
-
-if TYPE_CHECKING:
-    from guidekit.sampling.step import Step
 
 MOST_TOKENS = 4096  # in all the frames of one text; past that, steps are skipped evenly
 _CHOICES = 4
@@ -37,7 +33,7 @@ class _Snapshot:
 class Recording:
     """`texts` are the positions in the batch of the texts to record."""
 
-    def __init__(self, step: "Step", texts: list[int], speller: Speller) -> None:
+    def __init__(self, step: Step, texts: list[int], speller: Speller) -> None:
         self._texts, self._speller = texts, speller
         self._steps = step.steps
         self._indices = [step.indices[text] for text in texts]
@@ -50,17 +46,17 @@ class Recording:
         self._snapshots: list[_Snapshot] = []
         self._branches_at: dict[int, list[str]] = {}
 
-    def add(self, step: "Step", reading: Reading, predictions: Mapping[str, Prediction]) -> None:
+    def add(self, step: Step, measured: Measured, predictions: Mapping[str, Prediction]) -> None:
         steps_left = step.steps - 1 - step.index
         is_kept = steps_left % self._stride == 0
         # A masked token's choices are those of the step that wrote it, which may not be kept.
         if is_kept or step.process == "masked":
-            self._note_choices(step, reading.tokens, predictions)
+            self._note_choices(step, measured.tokens, predictions)
         if is_kept:
-            self._snapshots.append(self._snapshot(step, reading))
+            self._snapshots.append(self._snapshot(step, measured))
 
     def _note_choices(
-        self, step: "Step", tokens: Tensor, predictions: Mapping[str, Prediction]
+        self, step: Step, tokens: Tensor, predictions: Mapping[str, Prediction]
     ) -> None:
         """Keep each place's latest choices in the store, where they follow `select`."""
         store = step.store
@@ -78,14 +74,14 @@ class Recording:
                 blank = values.new_zeros(*tokens.shape, *values.shape[2:])
                 store[key] = put_at_places(step, store.get(key, blank), values)
 
-    def _snapshot(self, step: "Step", reading: Reading) -> _Snapshot:
+    def _snapshot(self, step: Step, measured: Measured) -> _Snapshot:
         store = step.store
         slots = torch.arange(step.slots, device=step.free.device).repeat(step.texts)
         # Since the last snapshot, `select` has moved each row's old slot number along with it.
         parents, store["slot"] = store.get("slot", slots), slots
 
         kept = {key.removeprefix(_KEPT): store[key] for key in store if key.startswith(_KEPT)}
-        tensors = {**reading._asdict(), **kept, "free": step.free, "parent": parents}
+        tensors = {**measured._asdict(), **kept, "free": step.free, "parent": parents}
         by_text = {
             name: tensor.unflatten(0, (step.texts, step.slots))[self._texts].cpu()
             for name, tensor in tensors.items()
@@ -134,7 +130,7 @@ class Recording:
         )
 
 
-def _choices(step: "Step", prediction: Prediction, shown: Tensor) -> dict[str, Tensor]:
+def _choices(step: Step, prediction: Prediction, shown: Tensor) -> dict[str, Tensor]:
     """At each place: the best tokens, their chances, and the chance of the token that is shown.
 
     A prediction with no logits has the nearest tokens, and NaN for the chances.
@@ -150,7 +146,7 @@ def _choices(step: "Step", prediction: Prediction, shown: Tensor) -> dict[str, T
     return {"best": best, "chances": chances, "own": own}
 
 
-def target_of(step: "Step", text: int) -> dict[str, float] | None:
+def target_of(step: Step, text: int) -> dict[str, float] | None:
     """The weights by label of the text at this position in the batch."""
     weights = step.target[text * step.slots].tolist()
     target = by_name(step.run.labels, weights)

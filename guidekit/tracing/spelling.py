@@ -6,8 +6,7 @@ from collections.abc import Sequence
 
 from tokenizers.pre_tokenizers import ByteLevel
 
-from guidekit.diffusion.masked import MASK
-from guidekit.models.codec import Codec
+from guidekit.models.codec import MASK, Codec
 from guidekit.tracing.records import Kind, Token
 
 MASK_SIGN, END_SIGN = "░", "∎"

@@ -1,11 +1,14 @@
 """`Trace`: an observer that keeps how each text formed."""
 
 from dataclasses import asdict, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
-from guidekit.diffusion.prediction import Prediction
+from guidekit.hooks.run import Run
+from guidekit.hooks.sample import Sample
+from guidekit.hooks.step import Step
+from guidekit.models.prediction import Prediction
 from guidekit.plugin.options import option
 from guidekit.support.errors import GuidekitError
 from guidekit.support.files import PathLike
@@ -13,11 +16,6 @@ from guidekit.tracing import page
 from guidekit.tracing.push import PushMeter
 from guidekit.tracing.recording import MOST_TOKENS, Recording
 from guidekit.tracing.records import GUIDED, About, TracedText
-
-if TYPE_CHECKING:
-    from guidekit.sampling.run import Run
-    from guidekit.sampling.step import Step
-    from guidekit.sampling.stream import Sample
 
 _MOST_TOKENS_OF_ATTEMPTS = 2 * MOST_TOKENS  # in the frames of all the attempts at one text
 
@@ -32,11 +30,11 @@ class Trace(PushMeter):
         super().__post_init__()
         self._attempts: dict[int, list[TracedText]] = {}
         self._outcomes: dict[int, dict[str, Any]] = {}
-        self._recording: Recording | None = None
+        self._unfinished: list[Recording] = []
 
-    def start(self, run: "Run") -> None:
+    def start(self, run: Run) -> None:
         super().start(run)
-        self._attempts, self._outcomes, self._recording = {}, {}, None
+        self._attempts, self._outcomes, self._unfinished = {}, {}, []
         self._about = About(
             model=run.model.name,
             process=run.process,
@@ -50,26 +48,29 @@ class Trace(PushMeter):
 
     def observe(
         self,
-        step: "Step",
+        step: Step,
         prediction: Prediction,
         state: Tensor,
         predictions: dict[str, Prediction],
     ) -> None:
         if step.index == 0:
             wanted = [text for text, index in enumerate(step.indices) if index < self.limit]
-            self._recording = Recording(step, wanted, self._speller) if wanted else None
-        if self._recording is None:
+            if wanted:
+                step.store["recording"] = Recording(step, wanted, self._speller)
+                self._unfinished.append(step.store["recording"])
+        recording = step.store.get("recording")
+        if recording is None:
             return
 
-        reading = self._read(step, prediction, state, predictions)
+        measured = self._read(step, prediction, state, predictions)
         shown = self._branches.worth_showing(predictions) | {GUIDED: prediction}
-        self._recording.add(step, reading, shown)
+        recording.add(step, measured, shown)
         if step.last:
-            finished, self._recording = self._recording, None
-            for text in finished.texts():
+            self._unfinished.remove(recording)
+            for text in recording.texts():
                 _add_attempt(self._attempts, text)
 
-    def note(self, sample: "Sample") -> None:
+    def note(self, sample: Sample) -> None:
         """Tell the page what a text came to, which the hooks do not see."""
         if sample.index < self.limit:
             self._outcomes[sample.index] = sample.record()
@@ -78,8 +79,9 @@ class Trace(PushMeter):
     def texts(self) -> list[TracedText]:
         """By index, with those of a batch that was interrupted."""
         attempts = {index: list(texts) for index, texts in self._attempts.items()}
-        for text in self._recording.texts() if self._recording else ():
-            _add_attempt(attempts, text)
+        for recording in self._unfinished:
+            for text in recording.texts():
+                _add_attempt(attempts, text)
         return [text for index in sorted(attempts) for text in attempts[index]]
 
     def record(self) -> dict[str, Any]:

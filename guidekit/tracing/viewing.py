@@ -2,16 +2,13 @@
 
 import sys
 from collections.abc import Generator, Iterator
-from typing import TYPE_CHECKING
 
+from guidekit.hooks.sample import Sample
 from guidekit.support.distributed import writes
 from guidekit.support.files import PathLike
 from guidekit.tracing.page import check_path
 from guidekit.tracing.trace import Trace
 from guidekit.tracing.watch import Watch
-
-if TYPE_CHECKING:
-    from guidekit.sampling.stream import Sample
 
 
 class Viewing:
@@ -23,7 +20,7 @@ class Viewing:
         self._watch = Watch() if watch and writes() and sys.stderr.isatty() else None
         self.observers = [observer for observer in (self._trace, self._watch) if observer]
 
-    def follow(self, samples: Iterator["Sample"], total: int) -> Generator["Sample", None, None]:
+    def follow(self, samples: Iterator[Sample], total: int) -> Generator[Sample, None, None]:
         """The same samples. The page is written when they end, fail, or are closed."""
         if self._watch:
             samples = _watched(samples, total, self._watch)
@@ -37,7 +34,7 @@ class Viewing:
                 self._trace.save(self._path)
 
 
-def _watched(samples: Iterator["Sample"], total: int, watch: Watch) -> Iterator["Sample"]:
+def _watched(samples: Iterator[Sample], total: int, watch: Watch) -> Iterator[Sample]:
     """The view is erased before each sample is handed over, so the caller may print or stop."""
     watch.total = total
     try:

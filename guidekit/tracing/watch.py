@@ -2,22 +2,19 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from rich.console import Console, ConsoleOptions
 from rich.live import Live
 from rich.text import Text
 from torch import Tensor
 
-from guidekit.diffusion.prediction import Prediction
+from guidekit.hooks.step import Step
+from guidekit.models.prediction import Prediction
 from guidekit.support.labels import target_title
 from guidekit.support.terminal import printable
-from guidekit.tracing.push import PushMeter, Reading
+from guidekit.tracing.push import Measured, PushMeter
 from guidekit.tracing.recording import target_of
 from guidekit.tracing.records import Token
-
-if TYPE_CHECKING:
-    from guidekit.sampling.step import Step
 
 _FOR, _HARD_FOR, _AGAINST = "dark_orange", "bold reverse dark_orange", "dodger_blue1"
 _SOME_NATS, _MANY_NATS = 0.3, 1.5
@@ -40,22 +37,29 @@ class Watch(PushMeter):
         self.done = self.total = 0
         self._console = Console(stderr=True)
         self._live: Live | None = None
+        self._lines: dict[int, tuple[str, Text] | None] = {}  # of the batch's texts, by index
 
     def observe(
         self,
-        step: "Step",
+        step: Step,
         prediction: Prediction,
         state: Tensor,
         predictions: dict[str, Prediction],
     ) -> None:
-        reading = self._read(step, prediction, state, predictions)
+        measured = self._read(step, prediction, state, predictions)
         room = max(1, self._console.height - _OTHER_LINES)
         heading = (
             f"step {step.index + 1}/{step.steps}  weight {step.weight:.2f}  "
             f"{self.done:,}/{self.total:,} texts done"
         )
-        rows = [self._row(step, reading, text) for text in range(min(step.texts, room))]
-        view = _View(heading, rows, hidden=step.texts - len(rows), room=room)
+        # The groups of a batch take turns, and the view shows them all.
+        for text, index in enumerate(step.indices):
+            has_room = self._lines.get(index) or (
+                index not in self._lines and len(self._lines) < room
+            )
+            self._lines[index] = self._row(step, measured, text) if has_room else None
+        rows = [line for _, line in sorted(self._lines.items()) if line][:room]
+        view = _View(heading, rows, hidden=len(self._lines) - len(rows), room=room)
 
         if self._live is None:
             self._live = Live(
@@ -66,14 +70,15 @@ class Watch(PushMeter):
 
     def clear(self) -> None:
         """Leave the terminal as it was."""
+        self._lines = {}
         if self._live is not None:
             self._live.stop()
             self._live = None
 
-    def _row(self, step: "Step", reading: Reading, text: int) -> tuple[str, Text]:
+    def _row(self, step: Step, measured: Measured, text: int) -> tuple[str, Text]:
         """A text's label, and its first slot in colour."""
         row = text * step.slots
-        tokens, pushes, sure, drawn = (tensor[row].tolist() for tensor in reading)
+        tokens, pushes, sure, drawn = (tensor[row].tolist() for tensor in measured)
         spelt = self._speller.spell(tokens, step.free[row].tolist(), sure)
         line = Text()
         for place, token in enumerate(spelt):

@@ -9,13 +9,13 @@ from tokenizers import Tokenizer
 
 from guidekit.data.corpus import Corpus
 from guidekit.data.preparing import CorpusOptions
-from guidekit.models.continuous import ContinuousModel
-from guidekit.models.denoiser import Architecture, ConditionedShape, Denoiser
-from guidekit.models.folder import read_tokenizer
+from guidekit.models.continuous.denoiser import Architecture, ConditionedShape, Denoiser
+from guidekit.models.continuous.model import ContinuousModel
 from guidekit.models.hub.adapter import AdapterModel, AdapterShape, StoredAdapter
-from guidekit.models.masked_denoiser import MaskedDenoiser, OwnMaskedModel
+from guidekit.models.masked.denoiser import MaskedDenoiser, OwnMaskedModel
 from guidekit.models.model import Model
 from guidekit.models.statistics import UnitStatistics, summarise
+from guidekit.models.storage.folder import read_tokenizer
 from guidekit.plugin.options import Options
 from guidekit.training import presets, starting
 from guidekit.training.votes import fit_votes

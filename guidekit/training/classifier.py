@@ -1,6 +1,7 @@
 """Train a classifier on a model's corrupted texts."""
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,13 @@ from torch.nn.functional import cross_entropy
 
 from guidekit.data.batching import Batches
 from guidekit.data.corpus import Corpus
-from guidekit.data.options import Reading
+from guidekit.data.options import ReadOptions
 from guidekit.data.preparing import MOST_TOKENS, CorpusOptions
 from guidekit.data.reading import Sources
+from guidekit.diffusion.processes import PROCESSES
 from guidekit.diffusion.randomness import Randomness
-from guidekit.models.classifier import Classifier
-from guidekit.models.classifier_loading import CLASSIFIERS
+from guidekit.models.classifiers.base import Classifier
+from guidekit.models.classifiers.loading import CLASSIFIERS
 from guidekit.models.loading import load_model
 from guidekit.models.model import Model
 from guidekit.plugin.registry import PluginFiles, Spec
@@ -43,7 +45,8 @@ class ClassifierTask(Task):
         self, model: Model, network: Classifier, corpus: Corpus, recipe: dict[str, Any]
     ) -> None:
         super().__init__()
-        self.process, self.network = model.process, network
+        self.network = network
+        self.corrupt = partial(PROCESSES[model.process].corrupt, model)
         self.corpus, self.recipe = corpus, recipe
 
     def forward(self, tokens: Tensor, labels: Tensor, random: Randomness) -> Tensor:
@@ -51,7 +54,7 @@ class ClassifierTask(Task):
         return cross_entropy(logits.float(), labels, reduction="none")
 
     def _logits(self, tokens: Tensor, progress: Tensor, random: Randomness) -> Tensor:
-        return self.network(self.process.corrupt(tokens, progress, random), progress)
+        return self.network(self.corrupt(tokens, progress, random), progress)
 
     @torch.no_grad()
     def report(self, held_out: Batches) -> dict[str, float]:
@@ -88,7 +91,7 @@ def train_classifier(
     **reader_options: Any,
 ) -> TrainResult:
     """Train on labelled files or a corpus prepared for `model`, by default for up to two epochs."""
-    reading = Reading.take_all(reader_options, "train-classifier")
+    reading = ReadOptions.take_all(reader_options, "train-classifier")
     limits = RunLimits(steps=steps, seed=seed, max_minutes=max_minutes)
     sections, where = presets.config_sections(config, ("model", "training"))
     sections = presets.stacked(sections, {"training": limits.overrides()})
@@ -105,14 +108,14 @@ def train_classifier(
             plugins=plugins,
         )
         embeddings = workspace.kept("embeddings", loaded.fingerprint)
-        cls = CLASSIFIERS[loaded.process.name]
-        default_shape = {"model": _SHAPES.get(loaded.process.name, {})}
+        cls = CLASSIFIERS[loaded.process]
+        default_shape = {"model": _SHAPES.get(loaded.process, {})}
         layers = [_DEFAULTS, default_shape, workspace.saved, asked["config"]]
         shape = presets.section(cls.shape_class, "model", where, layers)
         options = presets.section(TrainConfig, "training", where, layers)
         longest = CorpusOptions(max_length=min(loaded.max_length, MOST_TOKENS))
         corpus = workspace.corpus(
-            data, longest, loaded.tokenizer, Reading(**asked["reading"] or {})
+            data, longest, loaded.tokenizer, ReadOptions(**asked["reading"] or {})
         )
         corpus.check_fits(loaded.max_length)
         if not any("steps" in layer.get("training", {}) for layer in layers):

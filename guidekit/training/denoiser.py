@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from guidekit.data.corpus import Corpus
+from guidekit.diffusion.processes import PROCESSES
 from guidekit.diffusion.randomness import Randomness
 from guidekit.models.hub.adapter import AdapterModel
 from guidekit.models.model import Model
@@ -36,7 +37,7 @@ class DenoiserTask(Task):
         self.untrained = untrained
 
     def forward(self, tokens: Tensor, labels: Tensor, random: Randomness) -> Tensor:
-        return self.model.process.loss(self.model, tokens, labels, random, self.config)
+        return PROCESSES[self.model.process].loss(self.model, tokens, labels, random, self.config)
 
     def is_matrix(self, name: str, weight: Tensor) -> bool:
         return "lora_" in name or super().is_matrix(name, weight)

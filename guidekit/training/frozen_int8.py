@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from guidekit.models.linear import Int8Matrix, plain_layers
+from guidekit.models.layers.linear import Int8Matrix, plain_layers
 from guidekit.support.devices import require_int8
 
 

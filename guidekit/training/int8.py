@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from guidekit.models.transformer import blocks_of
+from guidekit.models.layers.transformer import blocks_of
 from guidekit.support.devices import has_fast_int8
 from guidekit.support.errors import GuidekitError
 

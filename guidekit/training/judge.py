@@ -10,16 +10,16 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from guidekit.data.corpus import Corpus
-from guidekit.data.options import Reading
+from guidekit.data.options import ReadOptions
 from guidekit.data.preparing import CorpusOptions
 from guidekit.data.reading import Sources, source_list
 from guidekit.diffusion.randomness import Randomness
-from guidekit.models.adapter import AdaptedEncoder, with_peft_names
+from guidekit.models.judges.adapter import AdaptedEncoder, with_peft_names
 from guidekit.models.judges.network import ADAPTER_TOKENS
-from guidekit.models.lora import trained_weights
-from guidekit.models.pretrained import load_pretrained, token_limit
-from guidekit.models.weights import CARD, CONFIG, save_weights
-from guidekit.models.windows import any_token
+from guidekit.models.layers.lora import trained_weights
+from guidekit.models.scorers.windows import any_token
+from guidekit.models.storage.pretrained import load_pretrained, token_limit
+from guidekit.models.storage.weights import CARD, CONFIG, save_weights
 from guidekit.support import files, formats
 from guidekit.support.errors import GuidekitError
 from guidekit.training.card import card
@@ -72,14 +72,14 @@ def train_judge(
 
     The other options are the reader's.
     """
-    reading = Reading.take_all(options, "train-judge")
+    reading = ReadOptions.take_all(options, "train-judge")
     given = RunLimits(steps=steps, seed=seed, max_minutes=max_minutes)
     if folders := [source for source in source_list(data) if Path(source).is_dir()]:
         raise GuidekitError(f"{folders[0]} is a folder; a judge is trained on labelled files")
     with open_workspace(output, JudgeTask.kind, resume, device) as workspace:
         flags = {"training": given.overrides()}
         asked = workspace.arguments(encoder=encoder, config=flags, reading=reading.given())
-        reading = Reading(**asked["reading"] or {})
+        reading = ReadOptions(**asked["reading"] or {})
         name = workspace.kept("encoder", asked["encoder"]) or ENCODER
         network, tokenizer = load_pretrained(name, "AutoModel", "the judge's encoder")
         limit = token_limit(network, tokenizer, ADAPTER_TOKENS)

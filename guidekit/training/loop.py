@@ -19,8 +19,8 @@ from torch import Tensor
 from guidekit.data.batching import Batches
 from guidekit.data.corpus import Split
 from guidekit.diffusion.randomness import Randomness
+from guidekit.models.layers.transformer import blocks_of, compile_blocks
 from guidekit.models.statistics import UNITS
-from guidekit.models.transformer import blocks_of, compile_blocks
 from guidekit.support import files, formats
 from guidekit.support.allocator import keep_freed_memory
 from guidekit.support.devices import autocast, should_compile

@@ -10,8 +10,8 @@ from torch import Tensor
 from guidekit.diffusion.continuous.objectives import denoising_loss_given, draw_first_pass
 from guidekit.diffusion.masked.objective import draw_masks, unmasking_loss_given
 from guidekit.diffusion.randomness import Randomness
-from guidekit.models.denoiser import Denoiser
-from guidekit.models.masked_denoiser import MaskedDenoiser
+from guidekit.models.continuous.denoiser import Denoiser
+from guidekit.models.masked.denoiser import MaskedDenoiser
 from guidekit.support.errors import GuidekitError
 from guidekit.support.graphs import Graphed
 from guidekit.training.denoiser import DenoiserTask

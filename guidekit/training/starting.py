@@ -7,12 +7,12 @@ from torch import Tensor
 from torch.nn.functional import normalize, silu
 
 from guidekit.data.corpus import Corpus
-from guidekit.models.denoiser import Denoiser
+from guidekit.models.continuous.denoiser import Denoiser
 from guidekit.models.hub.adapter import AdapterModel, StoredAdapter
-from guidekit.models.lora import trained_weights
-from guidekit.models.masked_denoiser import MaskedDenoiser
-from guidekit.models.pretrained import load_pretrained
-from guidekit.models.weights import check_shapes
+from guidekit.models.layers.lora import trained_weights
+from guidekit.models.masked.denoiser import MaskedDenoiser
+from guidekit.models.storage.pretrained import load_pretrained
+from guidekit.models.storage.weights import check_shapes
 from guidekit.support.labels import label_key
 
 _CHUNK = 2**22

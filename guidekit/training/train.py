@@ -9,20 +9,20 @@ from typing import Any
 import torch
 
 from guidekit.data.corpus import Corpus
-from guidekit.data.options import Reading
+from guidekit.data.options import ReadOptions
 from guidekit.data.reading import Sources
-from guidekit.models.continuous import ContinuousModel
+from guidekit.models.continuous.model import ContinuousModel
 from guidekit.models.defaults import read_defaults
 from guidekit.models.hub.adapter import AdapterModel, StoredAdapter, load_base
 from guidekit.models.hub.families import open_network
 from guidekit.models.loading import load_model, open_model_repository
 from guidekit.models.model import Model
-from guidekit.models.weights import CONFIG
+from guidekit.models.storage.weights import CONFIG
 from guidekit.plugin.registry import PluginFiles, Registry, Spec
 from guidekit.support.errors import GuidekitError, brief, listing
 from guidekit.support.files import PathLike
 from guidekit.support.formats import parsing, read_header
-from guidekit.training import filling, presets
+from guidekit.training import batch_sizing, presets
 from guidekit.training.builders import AdapterBuilder, Builder, ContinuousBuilder, MaskedBuilder
 from guidekit.training.config import RunLimits, TrainConfig
 from guidekit.training.denoiser import DenoiserTask
@@ -61,7 +61,7 @@ def train(
     that model: guidekit's own is fine-tuned, and a Hugging Face network gets an adapter. A resumed
     run keeps its recipe, but for the `[training]` options that are given again.
     """
-    reading = Reading.take_all(reader_options, "train")
+    reading = ReadOptions.take_all(reader_options, "train")
     limits = RunLimits(steps=steps, seed=seed, max_minutes=max_minutes)
     given = {"freeze_embeddings": freeze_embeddings or None, "batch_tokens": batch_tokens}
     flags = limits.overrides() | {name: value for name, value in given.items() if value is not None}
@@ -95,7 +95,7 @@ def train(
         recipe = _recipe(builder, preset, saved, sections, where)
 
         corpus = workspace.corpus(
-            data, recipe.data, builder.tokenizer, Reading(**asked["reading"] or {})
+            data, recipe.data, builder.tokenizer, ReadOptions(**asked["reading"] or {})
         )
         if "data" in sections and not corpus.folder.is_relative_to(workspace.folder):
             _log.warning(
@@ -109,7 +109,7 @@ def train(
         torch.manual_seed(recipe.training.seed)
         model = builder.build(recipe, corpus, max_length, fresh=not saved)
         if recipe.training.fill_gpu and not saved and preset not in presets.FIXED_BATCHES:
-            recipe = _filling_a_gpu(recipe, sections, model, corpus, workspace)
+            recipe = _sized_for_the_gpu(recipe, sections, model, corpus, workspace)
         record = {
             "preset": preset or "small",
             "corpus": corpus.fingerprint,
@@ -138,7 +138,7 @@ def _recipe(
     return recipe
 
 
-def _filling_a_gpu(
+def _sized_for_the_gpu(
     recipe: presets.Recipe,
     sections: presets.Sections,
     model: Model,
@@ -146,13 +146,13 @@ def _filling_a_gpu(
     workspace: Workspace,
 ) -> presets.Recipe:
     """The recipe with batches for the run's GPU, or as it is on a CPU."""
-    memory = filling.gpu_memory(workspace.accelerator)
+    memory = batch_sizing.gpu_memory(workspace.accelerator)
     if memory is None:
         return recipe
-    options = filling.filling_options(
+    options = batch_sizing.gpu_batch_options(
         recipe.training,
         given=sections.get("training", {}),
-        fitting=filling.fitting_tokens(model, memory),
+        fitting=batch_sizing.fitting_tokens(model, memory),
         corpus_tokens=len(corpus.train.tokens) // workspace.accelerator.num_processes,
     )
     return replace(recipe, training=replace(recipe.training, **options))
@@ -176,7 +176,7 @@ def _builder_from(
         base = load_base(stored.base, init, _CPU, dtype, trust, registry)
         return AdapterBuilder(base, stored, stored.defaults)
     start = load_model(init, device="cpu", family=family)
-    return _FROM_SCRATCH[start.process.name](start)
+    return _FROM_SCRATCH[start.process](start)
 
 
 def _resumed_builder(

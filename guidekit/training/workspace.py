@@ -17,10 +17,10 @@ from accelerate.state import AcceleratorState
 from tokenizers import Tokenizer
 
 from guidekit.data.corpus import HEADER, Corpus, load_corpus
-from guidekit.data.options import Reading
+from guidekit.data.options import ReadOptions
 from guidekit.data.preparing import CorpusOptions, Encode, build_corpus, digests
 from guidekit.data.reading import Sources, source_list
-from guidekit.models.folder import read_tokenizer
+from guidekit.models.storage.folder import read_tokenizer
 from guidekit.plugin.base import Plugin
 from guidekit.support import files, formats
 from guidekit.support.devices import pick_device
@@ -49,7 +49,7 @@ class Workspace:
         data: Sources,
         options: CorpusOptions,
         tokenizer: Tokenizer | Encode | None = None,
-        reading: Reading | None = None,
+        reading: ReadOptions | None = None,
     ) -> Corpus:
         """Open a prepared corpus, or prepare labelled files inside the folder."""
         sources, own = source_list(data), self.folder / _CORPUS

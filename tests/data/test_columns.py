@@ -8,7 +8,7 @@ import pytest
 
 from guidekit import GuidekitError
 from guidekit.data.columns import read_contexts, read_targets, read_texts, texts_and_targets
-from guidekit.data.options import Reading
+from guidekit.data.options import ReadOptions
 from guidekit.data.sources import Source
 
 WEIGHTS = {"joy": 0.25, "fear": 0.75}
@@ -16,7 +16,7 @@ WEIGHTS = {"joy": 0.25, "fear": 0.75}
 
 def read(reader, name, content, **flags):
     Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return [value for _, value in reader(name, Reading(**flags))]
+    return [value for _, value in reader(name, ReadOptions(**flags))]
 
 
 @pytest.mark.parametrize(
@@ -145,7 +145,7 @@ def test_a_gap_is_refused_with_its_place(reader, name, content, message):
 
 def test_a_target_comes_before_the_rest_of_the_file_is_parsed():
     Path("a.jsonl").write_text('{"target": "joy"}\nnot JSON')
-    assert next(read_targets("a.jsonl", Reading())) == ("a.jsonl, row 1", "joy")
+    assert next(read_targets("a.jsonl", ReadOptions())) == ("a.jsonl, row 1", "joy")
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="no /dev/stdin")
@@ -153,7 +153,7 @@ def test_a_pipe_is_read_with_no_heavy_import():
     Path("a.csv").write_text("context\nHi\n")
     program = (
         "import sys; from guidekit.data.columns import *;"
-        "print(*read_targets('/dev/stdin', Reading()), *read_contexts('a.csv', Reading()));"
+        "print(*read_targets('/dev/stdin', ReadOptions()), *read_contexts('a.csv', ReadOptions()));"
         "print({'torch', 'pandas', 'datasets', 'transformers'} & set(sys.modules))"
     )
     done = subprocess.run(
@@ -164,6 +164,6 @@ def test_a_pipe_is_read_with_no_heavy_import():
 
 def test_take_pops_only_the_readers_options():
     options = {"seed": 1, "label_column": "a/b", "text_column": 2, "encoding": None}
-    reading = Reading.take(options, "sample")
+    reading = ReadOptions.take(options, "sample")
     assert options == {"seed": 1}
     assert reading.given() == {"text_column": "2", "label_column": ("a/b",)}

@@ -9,7 +9,7 @@ import pytest
 
 from guidekit import GuidekitError
 from guidekit.data.corpus import load_corpus
-from guidekit.data.options import Reading
+from guidekit.data.options import ReadOptions
 from guidekit.data.reading import Rows
 from guidekit.support.labels import label_index, parse_target
 
@@ -18,7 +18,7 @@ MOSTLY_FEAR = {"joy": 0.25, "fear": 0.75}
 
 
 def labels_in(name, **flags):
-    rows = Rows(name, Reading(**flags), labelled=True)
+    rows = Rows(name, ReadOptions(**flags), labelled=True)
     return [{label: p for label, p in row.labels.items() if p} for row in rows]
 
 

@@ -8,9 +8,9 @@ import guidekit
 from guidekit.data import labelling
 from guidekit.data.batching import Batches
 from guidekit.data.corpus import load_corpus
-from guidekit.models.folder import read_tokenizer
 from guidekit.models.judges.classifier import ClassifierJudge
 from guidekit.models.statistics import summarise
+from guidekit.models.storage.folder import read_tokenizer
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from guidekit import GuidekitError
-from guidekit.data.options import Reading
+from guidekit.data.options import ReadOptions
 from guidekit.data.reading import Rows
 from guidekit.data.sentences import split_sentences
 from guidekit.data.sources import Source
@@ -28,7 +28,7 @@ def write(name, content):
 
 
 def rows_of(source, labelled=True, **flags):
-    return [(row.text, row.labels) for row in Rows(source, Reading(**flags), labelled=labelled)]
+    return [(row.text, row.labels) for row in Rows(source, ReadOptions(**flags), labelled=labelled)]
 
 
 def read(name, content, **flags):
@@ -36,7 +36,7 @@ def read(name, content, **flags):
 
 
 def texts_as_stored(name):
-    with Source(name, Reading()).open() as table:
+    with Source(name, ReadOptions()).open() as table:
         return [record["text"] for _, record in table]
 
 
@@ -180,7 +180,7 @@ def test_a_header_above_label_names_is_no_name(content):
 )
 def test_label_names_that_may_be_shifted_are_refused(content, message):
     with pytest.raises(GuidekitError, match=message):
-        Reading(label_names=write("names.txt", content))
+        ReadOptions(label_names=write("names.txt", content))
 
 
 def test_a_workbook_gives_its_one_table_or_the_sheet_that_is_named():

@@ -7,8 +7,8 @@ from safetensors.torch import load_file
 
 import guidekit
 from guidekit import GuidekitError
-from guidekit.models.model import Query
-from guidekit.models.weights import ASSETS
+from guidekit.models.decoder import Decoding, Query
+from guidekit.models.storage.weights import ASSETS
 
 
 @pytest.fixture
@@ -58,7 +58,10 @@ def test_bundled_weights_are_small_fp16_files_with_a_card(name):
 
 
 def predict(model, x_t, level, conditions, previous=(None,), temperature=1):
-    return model.predict(Query(x_t, level, None, conditions, [], previous, temperature=temperature))
+    shared = {"state": x_t, "level": level, "contexts": [], "places": None, "counts": []}
+    pairs = zip(conditions, previous, strict=True)
+    queries = [Query(label=label, previous=memory, **shared) for label, memory in pairs]
+    return model.predict(queries, Decoding(temperature))
 
 
 def test_a_config_that_claims_a_huge_network_is_refused_before_it_is_built(folder):

@@ -57,7 +57,7 @@ def test_a_padded_batch_is_each_row_alone_between_its_markers(networks, name):
     expected = []
     for context in CONTEXTS:
         first, *ids, last = tokenizer(context).input_ids
-        row = ([first], ids, [], 5, [last], tokenizer.mask_token_id, model.process.banned, 2)
+        row = ([first], ids, [], 5, [last], tokenizer.mask_token_id, model.banned, 2)
         expected.append(greedy_by_hand(lambda x: network(x).logits, *row))
     assert tokens(model, contexts=CONTEXTS, length=5, scale=2, **GREEDY) == expected
 
@@ -82,7 +82,7 @@ def test_a_decoder_sees_both_sides_and_gets_the_context_as_the_users_turn(
     before, between = tokenizer(
         ["<|im_start|>user\n", "<|im_end|>\n<|im_start|>assistant\n"]
     ).input_ids
-    rest = (between, 5, [], tokenizer.convert_tokens_to_ids("<|mask|>"), model.process.banned, 2)
+    rest = (between, 5, [], tokenizer.convert_tokens_to_ids("<|mask|>"), model.banned, 2)
     expected = [
         greedy_by_hand(logits_of, before, ids, *rest) for ids in tokenizer(CONTEXTS).input_ids
     ]

@@ -9,7 +9,7 @@ import torch
 
 import guidekit
 from guidekit import Guidance, Measure, Metric, testing
-from guidekit.plugin.conformance import names
+from guidekit.conformance import names
 from guidekit.plugin.registry import Registry
 
 BUILT_IN = [plugin["name"] for plugin in guidekit.list_plugins() if plugin["origin"] == "guidekit"]
@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.fixture(autouse=True)
 def short_runs(monkeypatch):
-    monkeypatch.setattr("guidekit.plugin.conformance.sampling._STEPS", 3)
+    monkeypatch.setattr("guidekit.conformance.sampling._STEPS", 3)
 
 
 def test_every_plugin_file_is_registered():

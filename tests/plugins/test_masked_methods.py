@@ -20,9 +20,9 @@ from exact_masked import (
     mixed,
 )
 from guidekit import MASK, GuidekitError
-from guidekit.diffusion.masked.prediction import TokenPrediction
-from guidekit.models.masked import MaskedModel
-from guidekit.models.masked_classifier import BagShape, MaskedClassifier
+from guidekit.models.classifiers.masked import BagShape, MaskedClassifier
+from guidekit.models.masked.model import MaskedModel
+from guidekit.models.prediction import TokenPrediction
 from guidekit_plugins.methods import apg, particles
 
 MANY = {"n": 4000, "batch_size": 4000}

@@ -20,7 +20,7 @@ from exact import (
     shares,
     traced,
 )
-from guidekit.diffusion.continuous.prediction import EmbeddingPrediction
+from guidekit.models.prediction import EmbeddingPrediction
 from guidekit_plugins.methods import _chances, apg, cfg, particles, zero_star
 
 

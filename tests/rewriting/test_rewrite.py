@@ -10,7 +10,7 @@ import guidekit
 from exact_masked import VOCABULARY, marginals
 from guidekit import MASK, Free, GuidekitError
 from guidekit.rewriting.edits import propose
-from guidekit.rewriting.reading import read
+from guidekit.rewriting.likelihood import read
 from guidekit.rewriting.words import split_pieces
 from guidekit.sampling.plan import Plan
 from toy import NOUNS, rows

@@ -11,9 +11,9 @@ import guidekit
 from exact import GIVEN_LABEL, SENTENCES, shares
 from exact_masked import VOCABULARY, ExactMaskedModel, distribution, guided
 from guidekit import MASK
-from guidekit.diffusion.masked.drawing import categorical, group_size
-from guidekit.diffusion.masked.pace import opening_counts
-from guidekit.sampling import noise
+from guidekit.diffusion.discrete.drawing import categorical, group_size
+from guidekit.diffusion.masked.pace import pace
+from guidekit.hooks import noise
 
 MANY = {"n": 4000, "batch_size": 4000}
 CLOSE = 0.025  # over three standard errors at that many
@@ -25,6 +25,10 @@ SCORES = {
     "entropy": lambda p, token, place: p[p > 0] @ np.log(p[p > 0]),
     "threshold": lambda p, token, place: p[token],  # near 1, only certain tokens open together
 }
+
+
+def opening_counts(masks, steps, block):
+    return np.diff(pace(masks, steps, block).opened).tolist()
 
 
 def states(model, **options):
@@ -197,7 +201,8 @@ def test_any_pace_opens_every_mask_and_ends_on_one():
 
 @pytest.mark.parametrize("order", SCORES)
 def test_a_block_is_finished_before_the_next_begins(networks, order):
-    found = states(networks.bert, order=order, length=10, block=4, steps=6, n=3) == MASK
+    pace = {"n": 1} if order == "threshold" else {"steps": 6, "n": 3}
+    found = states(networks.bert, order=order, length=10, block=4, **pace) == MASK
     unfinished = torch.stack([part.any(-1) for part in found.split(4, -1)], -1)
     begun = torch.stack([~part.all(-1) for part in found.split(4, -1)], -1)
     assert not (unfinished[..., :-1] & begun[..., 1:]).any()

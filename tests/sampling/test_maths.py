@@ -7,10 +7,10 @@ import torch
 
 import guidekit
 from exact import GIVEN_LABEL, SENTENCES, TABLE, TOKENS, branches_at, mean, shares, traced
-from guidekit.diffusion.continuous import noise
-from guidekit.diffusion.continuous.prediction import EmbeddingPrediction
 from guidekit.diffusion.continuous.update import ddim
-from guidekit.diffusion.level import Level
+from guidekit.models.continuous import gaussian
+from guidekit.models.level import Level
+from guidekit.models.prediction import EmbeddingPrediction
 
 MANY = {"n": 3000, "batch_size": 3000, "steps": 64}
 
@@ -31,7 +31,7 @@ def test_unguided_samples_follow_the_true_distribution(exact, options, expected)
 
 
 def reference_shares(levels, scale):
-    """DDPM's posterior step, with the article's mixing of the predicted noise."""
+    """DDPM's posterior step, with the article's mixing of the predicted gaussian."""
     rng = np.random.default_rng(1)
     x = rng.normal(size=(4000, 3, 16))
     for now, after in pairwise(levels):
@@ -113,7 +113,7 @@ def test_the_update_keeps_the_marginal_of_a_known_x0(eta):
 
 
 def test_the_sqrt_schedule_is_the_articles_and_stays_positive():
-    alpha = noise.alpha_sigma(noise.sqrt(torch.tensor([0, 0.25, 0.75, 1])))[0]
+    alpha = gaussian.alpha_sigma(gaussian.sqrt(torch.tensor([0, 0.25, 0.75, 1])))[0]
     expected = [(1 - math.sqrt(t + 1e-4)) / 0.99 for t in (0.75, 0.25, 1 / 2000)]
     assert alpha[1:] ** 2 == pytest.approx(expected, rel=5e-3)
     assert 0 < alpha[0] < 1e-3

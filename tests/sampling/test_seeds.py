@@ -7,9 +7,9 @@ import torch
 
 import guidekit
 from exact import traced
-from guidekit.models import continuous
+from guidekit.hooks import noise
+from guidekit.models.continuous import model as continuous
 from guidekit.models.statistics import clear_targets
-from guidekit.sampling import noise
 
 
 def texts(model, **options):

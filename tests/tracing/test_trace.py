@@ -8,8 +8,7 @@ import guidekit
 from exact import TABLE, TOKENS, WORDS, posterior
 from exact_masked import PRESENT, VOCABULARY, joint
 from guidekit import MASK, Branch, Guidance
-from guidekit.sampling import loop
-from guidekit.sampling.batch import Batch
+from guidekit.sampling.batch import run_batch
 from guidekit.sampling.plan import Plan
 from guidekit.tracing import recording
 from guidekit.tracing.spelling import Speller
@@ -183,10 +182,10 @@ def test_only_the_first_texts_of_the_last_run_are_kept(exact):
 def test_a_text_may_be_made_many_times(exact, monkeypatch):
     monkeypatch.setattr("guidekit.tracing.trace._MOST_TOKENS_OF_ATTEMPTS", 4 * 6)
     trace = Trace()
-    run = guidekit.sample(model=exact, steps=2, observers=[trace]).run
+    sampler = guidekit.sample(model=exact, steps=2, observers=[trace]).sampler
 
     def attempts_after(count):
-        loop.denoise(Batch(run, [Plan(0, [1, 0], [-1] * 3)] * count))
+        run_batch(sampler, [Plan(0, [1, 0], [-1] * 3)] * count)
         return {text.attempt: [frame.step for frame in text.frames] for text in trace.texts}
 
     assert attempts_after(2) == {0: [0, 1], 1: [0, 1]}

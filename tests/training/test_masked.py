@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import guidekit
 from exact import GIVEN_LABEL, TOKENS
+from guidekit.diffusion.masked.process import Masked
 from guidekit.diffusion.randomness import Randomness
 from guidekit.training.config import TrainConfig
 from guidekit.training.loop import Trainer
@@ -31,7 +32,7 @@ def test_the_loss_of_an_exact_denoiser_is_the_entropy_of_the_texts(exact_masked)
     sentences = np.random.default_rng(0).choice(6, 30_000, p=GIVEN_LABEL[0])
     tokens, labels = torch.tensor(TOKENS[sentences]), torch.tensor([[1.0, 0]]).expand(30_000, -1)
     config = TrainConfig(condition_dropout=0, infill=0)
-    losses = exact_masked.process.loss(exact_masked, tokens, labels, Randomness("cpu", 0), config)
+    losses = Masked.loss(exact_masked, tokens, labels, Randomness("cpu", 0), config)
     entropy = -GIVEN_LABEL[0] @ np.log(GIVEN_LABEL[0])
     assert losses.sum(1).mean() == pytest.approx(entropy, rel=0.02)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from guidekit.data.names import column_key
-from guidekit.data.options import Reading
+from guidekit.data.options import ReadOptions
 from guidekit.data.table import Records, Table, keyed_columns
 from guidekit.support.errors import GuidekitError, reason
 from guidekit.support.formats import parsing
@@ -32,7 +32,7 @@ def dataset_table(source: str, dataset: Any) -> Table:
     return _table(source, dataset.column_names, dataset.features.to_dict(), batches)
 
 
-def load_dataset(source: str, reading: Reading) -> Any:
+def load_dataset(source: str, reading: ReadOptions) -> Any:
     """One split of `owner/name`, of `owner/name@revision`, or of a folder with a copy of one."""
     name, _, revision = (source, "", "") if Path(source).is_dir() else source.partition("@")
     with _quiet() as datasets:

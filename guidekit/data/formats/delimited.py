@@ -8,7 +8,7 @@ from itertools import chain, islice
 
 from guidekit.data.formats import grid
 from guidekit.data.formats.grid import Cells
-from guidekit.data.options import Reading
+from guidekit.data.options import ReadOptions
 from guidekit.data.table import Table, table_of_lines
 from guidekit.support.errors import GuidekitError
 from guidekit.support.files import MOST_LINE_CHARACTERS
@@ -19,7 +19,7 @@ _quoted_tabs = partial(csv.reader, delimiter="\t", strict=True)
 _bare_tabs = partial(csv.reader, delimiter="\t", quoting=csv.QUOTE_NONE)
 
 
-def delimited_table(source: str, lines: Iterator[str], ending: str, reading: Reading) -> Table:
+def delimited_table(source: str, lines: Iterator[str], ending: str, reading: ReadOptions) -> Table:
     csv.field_size_limit(max(csv.field_size_limit(), MOST_LINE_CHARACTERS))
     sample = _sample(lines)
     lines = chain(sample, lines)
@@ -64,7 +64,7 @@ def _separator_in_each_line(lines: list[str]) -> str:
     return ","
 
 
-def _header_separator(line: str, usual: str, reading: Reading) -> str:
+def _header_separator(line: str, usual: str, reading: ReadOptions) -> str:
     """The separator that gives the most known names, were this line the header."""
     return max(usual + ",\t;|", key=lambda choice: grid.known_names(_cells(line, choice), reading))
 
@@ -73,7 +73,7 @@ def _cells(line: str, separator: str) -> Cells:
     return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
 
 
-def _is_table(lines: list[str], separator: str, reading: Reading) -> bool:
+def _is_table(lines: list[str], separator: str, reading: ReadOptions) -> bool:
     """Whether a .txt file is a table, as spreadsheets save one, and not one text a line."""
     if reading.text_column or reading.label_column:
         return True
@@ -86,7 +86,7 @@ def _is_table(lines: list[str], separator: str, reading: Reading) -> bool:
     return len(tabs) > 1 and min(tabs) == max(tabs) > 0
 
 
-def _plain_text(source: str, lines: Iterator[str], top: list[str], reading: Reading) -> Table:
+def _plain_text(source: str, lines: Iterator[str], top: list[str], reading: ReadOptions) -> Table:
     """One text a line. A first line that is only a column's usual name is a header."""
     texts = (
         (f"{source}, row {number}", line.rstrip("\r\n"))

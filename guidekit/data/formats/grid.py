@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 
 from guidekit.data.names import USUAL, column_key
-from guidekit.data.options import Reading
+from guidekit.data.options import ReadOptions
 from guidekit.data.table import Records, Table, keyed_columns
 from guidekit.support.errors import GuidekitError
 
@@ -16,14 +16,14 @@ def filled(cells: Cells) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def known_names(cells: Cells, reading: Reading, usual: set[str] = USUAL) -> int:
+def known_names(cells: Cells, reading: ReadOptions, usual: set[str] = USUAL) -> int:
     """How many cells are usual names of columns, or names that the flags give."""
     flags = [reading.text_column, *reading.label_column]
     known = usual | {column_key(name) for name in flags if name and not name.isdecimal()}
     return sum(column_key(cell[:1000]) in known for cell in cells)
 
 
-def find_header(rows: Sequence[Cells], reading: Reading) -> int | None:
+def find_header(rows: Sequence[Cells], reading: ReadOptions) -> int | None:
     """The place of the first row that has a known name, and only titles and notes above it."""
     widest_above, lone_name = 0, None
     for place, cells in enumerate([] if reading.no_header else rows):
@@ -40,7 +40,7 @@ def find_header(rows: Sequence[Cells], reading: Reading) -> int | None:
     return lone_name
 
 
-def first_row(rows: Sequence[Cells], reading: Reading) -> int:
+def first_row(rows: Sequence[Cells], reading: ReadOptions) -> int:
     """The place of the header, or else of the first row that holds anything."""
     header = find_header(rows, reading)
     if header is not None:
@@ -49,7 +49,7 @@ def first_row(rows: Sequence[Cells], reading: Reading) -> int:
 
 
 def grid_table(
-    source: str, above: Sequence[Cells], rows: Iterator[tuple[str, Cells]], reading: Reading
+    source: str, above: Sequence[Cells], rows: Iterator[tuple[str, Cells]], reading: ReadOptions
 ) -> Table:
     """The table of located rows, whose first is the header unless `reading` says there is none."""
     where, first = next(rows)

@@ -12,7 +12,7 @@ import openpyxl
 from openpyxl.utils.escape import unescape
 
 from guidekit.data.formats import grid
-from guidekit.data.options import Reading
+from guidekit.data.options import ReadOptions
 from guidekit.data.table import Table, no_rows
 from guidekit.support.errors import GuidekitError, brief, listing
 from guidekit.support.formats import parsing
@@ -23,7 +23,7 @@ _MOST_UNPACKED_BYTES = 500_000_000
 
 
 @contextmanager
-def open_workbook(source: str, path: Path, reading: Reading) -> Iterator[Table]:
+def open_workbook(source: str, path: Path, reading: ReadOptions) -> Iterator[Table]:
     with parsing(source), warnings.catch_warnings(action="ignore"):
         _check_size(source, path)
         workbook = openpyxl.load_workbook(path, read_only=True, data_only=True)
@@ -51,7 +51,7 @@ def _check_size(source: str, path: Path) -> None:
         )
 
 
-def _choose_sheet(source: str, sheets: list[Any], reading: Reading) -> Any:
+def _choose_sheet(source: str, sheets: list[Any], reading: ReadOptions) -> Any:
     """The sheet that `subset` names, or else the only one with a table."""
     if reading.subset:
         chosen = [sheet for sheet in sheets if label_key(sheet.title) == label_key(reading.subset)]

@@ -1,43 +1,40 @@
 """Training objectives of the continuous process. Each gives a loss for each token."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import cross_entropy, embedding
 
-from guidekit.diffusion.continuous.noise import alpha_sigma, noised
-from guidekit.diffusion.continuous.prediction import closeness
-from guidekit.diffusion.process import dropped_labels
+from guidekit.diffusion.process import LossOptions, dropped_labels
 from guidekit.diffusion.randomness import Randomness
+from guidekit.models.continuous.denoiser import Denoiser
+from guidekit.models.continuous.gaussian import alpha_sigma, noised
+from guidekit.models.prediction import closeness
 from guidekit.support.memory import is_eager_on_cpu, softmax_
-
-if TYPE_CHECKING:
-    from guidekit.models.denoiser import Denoiser
-    from guidekit.training.config import TrainConfig
 
 
 def denoising_loss(
-    network: "Denoiser", tokens: Tensor, labels: Tensor, random: Randomness, config: "TrainConfig"
+    network: Denoiser, tokens: Tensor, labels: Tensor, random: Randomness, config: LossOptions
 ) -> Tensor:
     """Noise each row to a level of its own, and score the network's guess of the clean text."""
     first_pass = draw_first_pass(tokens, random, config)
     return denoising_loss_given(network, tokens, labels, random, config, first_pass)
 
 
-def draw_first_pass(tokens: Tensor, random: Randomness, config: "TrainConfig") -> bool:
+def draw_first_pass(tokens: Tensor, random: Randomness, config: LossOptions) -> bool:
     """Whether the network is given its own earlier guess in this batch."""
     return bool(random.host.random() < config.self_conditioning)
 
 
 def denoising_loss_given(
-    network: "Denoiser",
+    network: Denoiser,
     tokens: Tensor,
     labels: Tensor,
     random: Randomness,
-    config: "TrainConfig",
+    config: LossOptions,
     first_pass: bool,
 ) -> Tensor:
     """The part of that loss which needs no host, so that a CUDA graph can hold it."""

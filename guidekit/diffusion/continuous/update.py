@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from guidekit.diffusion.level import Level
-from guidekit.diffusion.prediction import Prediction
+from guidekit.models.level import Level
+from guidekit.models.prediction import Prediction
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class Move:
     mean: Tensor
     deviation: float
     variance: float
+    state: Tensor | None = None  # the next state before any edit, which the process adds
 
 
 UpdateRule = Callable[[Tensor, Prediction, Level, Level, float], Move]

@@ -1,26 +1,23 @@
 """The training objective of the masked process."""
 
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from guidekit.diffusion.masked import MASK
-from guidekit.diffusion.process import dropped_labels
+from guidekit.diffusion.process import LossOptions, dropped_labels
 from guidekit.diffusion.randomness import Randomness
+from guidekit.models.codec import MASK
+from guidekit.models.masked.model import MaskedModel, MaskedNetwork
 from guidekit.support.memory import from_host
-
-if TYPE_CHECKING:
-    from guidekit.models.masked import MaskedModel, MaskedNetwork
-    from guidekit.training.config import TrainConfig
 
 Array = TypeVar("Array", np.ndarray, Tensor)
 
 
 def unmasking_loss(
-    model: "MaskedModel", tokens: Tensor, labels: Tensor, random: Randomness, config: "TrainConfig"
+    model: MaskedModel, tokens: Tensor, labels: Tensor, random: Randomness, config: LossOptions
 ) -> Tensor:
     """Cross-entropy at the masks, weighted so that its mean bounds a token's negative likelihood.
 
@@ -43,18 +40,18 @@ def unmasking_loss(
     return losses * from_host(weights, tokens.device).to(losses)
 
 
-def draw_masks(tokens: Tensor, random: Randomness, config: "TrainConfig") -> Tensor:
+def draw_masks(tokens: Tensor, random: Randomness, config: LossOptions) -> Tensor:
     """The (rows, length) masks that `unmasking_loss` draws in training."""
     rows, length = tokens.shape
     return from_host(_random_masks(rows, length, config.infill, random.host), tokens.device)
 
 
 def unmasking_loss_given(
-    network: "MaskedNetwork",
+    network: MaskedNetwork,
     tokens: Tensor,
     labels: Tensor,
     random: Randomness,
-    config: "TrainConfig",
+    config: LossOptions,
     masked: Tensor,
 ) -> Tensor:
     """That loss in training, for a CUDA graph, and a network that needs no tokens around a text.

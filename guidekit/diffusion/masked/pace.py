@@ -1,20 +1,45 @@
-"""How many masks each step opens."""
+"""The schedule of a text's masks: how many each step opens, and in which block."""
 
 import math
-from itertools import pairwise
+from bisect import bisect_left, bisect_right
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import accumulate, pairwise
 
 import numpy as np
 
 
-def opening_counts(masks: int, steps: int, block: int | None) -> list[int]:
-    """The count for each step. Blocks open from the left, each in an equal share of the steps.
+@dataclass(frozen=True)
+class Pace:
+    """Both count the free places of the text, from the left."""
+
+    opened: list[int]  # at the start of each step, and after the last
+    edges: list[int]  # at which each block begins, and the last one ends
+
+    def block_at(self, index: int) -> range:
+        """The free places of the block that is in hand in this step."""
+        block = min(bisect_right(self.edges, self.opened[index]), len(self.edges) - 1)
+        return range(self.edges[block - 1], self.edges[block])
+
+    def first_step_for(self, place: int) -> int:
+        """The step that begins the block of this free place."""
+        return bisect_left(self.opened, self.edges[bisect_right(self.edges, place) - 1])
+
+
+@lru_cache(maxsize=1024)
+def pace(masks: int, steps: int | None, block: int | None, first_block: int = 0) -> Pace:
+    """Blocks open from the left, each in an equal share of the steps, or else a token a step.
 
     That share is rounded up, so there can be a few more steps than were asked for.
     """
     block = block or masks
-    sizes = [min(block, masks - start) for start in range(0, masks, block)]
+    edges = [0, *range(first_block or block, masks, block), masks]
+    if steps is None:
+        return Pace(list(range(masks + 1)), edges)
+    sizes = [end - start for start, end in pairwise(edges)]
     steps_a_block = math.ceil(steps / len(sizes))
-    return [count for size in sizes for count in _within_a_block(size, steps_a_block)]
+    counts = [count for size in sizes for count in _within_a_block(size, steps_a_block)]
+    return Pace(list(accumulate(counts, initial=0)), edges)
 
 
 def _within_a_block(masks: int, steps: int) -> list[int]:

@@ -1,216 +1,228 @@
-"""The masked process: the state is (rows, length) tokens, with `MASK` where none is chosen yet."""
+"""The masked process: the state is (rows, length) tokens, with `MASK` where none is chosen yet.
+
+It also runs the models that write from the left. A causal one has blocks of one token.
+"""
 
 import math
-from dataclasses import dataclass
-from itertools import accumulate, pairwise
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from guidekit.diffusion.level import Level
-from guidekit.diffusion.masked import MASK
-from guidekit.diffusion.masked.drawing import (
-    Draw,
-    categorical,
-    group_size,
-    present_tokens,
-    truncated,
-)
+from guidekit.diffusion.discrete import drawing
+from guidekit.diffusion.masked import order as ordering
 from guidekit.diffusion.masked.objective import unmasking_loss
-from guidekit.diffusion.masked.pace import opening_counts
-from guidekit.diffusion.prediction import Prediction
-from guidekit.diffusion.process import Places, Process
+from guidekit.diffusion.masked.pace import Pace, pace
+from guidekit.diffusion.masked.refusals import check_layout, check_settings
+from guidekit.diffusion.masked.step import MaskedStep, Unmasking
+from guidekit.diffusion.process import LossOptions, Process
 from guidekit.diffusion.randomness import Randomness
-
-if TYPE_CHECKING:
-    from guidekit.sampling.run import Run
-    from guidekit.sampling.settings import Settings
-    from guidekit.sampling.step import Step
-    from guidekit.training.config import TrainConfig
+from guidekit.hooks.run import Run
+from guidekit.hooks.step import Shape, Step
+from guidekit.models.codec import MASK
+from guidekit.models.level import Level
+from guidekit.models.prediction import Prediction
 
 _MOST_ELEMENTS = {"cpu": 2**23, "cuda": 2**28}  # in the x0 of one batch
 
 
-@dataclass(frozen=True)
-class Unmasking:
-    """A move. Each tensor is (rows, length).
-
-    `state` is the next state before any edit, `opened` marks the masks that this step opened, and
-    `confidence` is the probability of the token there.
-    """
-
-    state: Tensor
-    opened: Tensor
-    confidence: Tensor
-
-
 class Masked(Process):
-    """`banned` is a (vocabulary,) mask of the tokens that are never drawn."""
-
     name = "masked"
-    arguments = (
-        "order",
-        "block",
-        "tokens_per_step",
-        "presence_penalty",
-        "context",
-        "contexts",
-        "top_p",
-        "top_k",
-        "min_length",
-    )
+    arguments = (*drawing.ARGUMENTS, "order", "block", "tokens_per_step", "presence_penalty")
 
-    def __init__(self, banned: Tensor) -> None:
-        self.banned = banned
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self.order = cast(ordering.Order, run.order)
+        self.order_sets_the_pace = ordering.sets_the_pace(self.order)
+        self.may_finish_early = self.order_sets_the_pace or self.model.left_to_right
+        check_settings(run, self.order)
 
-    def levels(self, settings: "Settings", free: int) -> list[Level]:
-        free = max(free, 1)
-        steps, at_once = settings.steps, settings.tokens_per_step or 1
-        if steps is None and at_once > 1:
-            steps = math.ceil(free / at_once)
-        counts = opening_counts(free, steps, settings.block) if steps else [1] * free
-        return [Level(opened / free, 1 - opened / free) for opened in accumulate(counts, initial=0)]
+    # Planning.
 
-    def most_texts(self, run: "Run", length: int, free: int) -> int:
-        places = min(free, run.settings.block or free)
-        if run.predicts_everywhere:
-            places = length
-        elif run.order.blind:
-            levels = self.levels(run.settings, free)
-            largest_step = max(after.alpha - now.alpha for now, after in pairwise(levels))
-            places = min(places, 2 * round(largest_step * free))  # twice, for remasking
-        elements = run.slots * max(places, 1) * len(self.banned)
-        return max(1, _MOST_ELEMENTS[run.model.device.type] // elements)
+    def shape(self, tokens: Sequence[int], context: str) -> Shape:
+        check_layout(self.run, tokens)
+        shape = super().shape(tokens, context)
+        given = shape.length - shape.free_count
+        return shape._replace(
+            first_block=self.model.first_block(context, given, self.settings.block)
+        )
 
-    def first_state(self, step: "Step") -> Tensor:
-        if step.known is None:
-            return torch.full_like(step.free, MASK, dtype=torch.long)
-        return step.known.where(~step.free, MASK)
+    def levels(self, shape: Shape) -> list[Level]:
+        return [_level(opened, shape) for opened in self._pace(shape).opened]
 
-    def places(self, step: "Step") -> Places:
-        step.due = self._due(step)
-        step.eligible = (step.x_t == MASK) & self._reached(step) & (step.due > 0)[:, None]
-        candidates = self._candidates(step)
-        if step.run.predicts_everywhere:
-            index = torch.arange(step.length, device=step.x_t.device).expand_as(candidates)
+    def _pace(self, shape: Shape) -> Pace:
+        masks = max(shape.free_count, 1)
+        steps = self.settings.steps if self.order.takes_steps else None
+        tokens_per_step = self.settings.tokens_per_step or 1
+        if steps is None and tokens_per_step > 1:
+            steps = math.ceil(masks / tokens_per_step)
+        return pace(masks, steps, self.settings.block, shape.first_block)
+
+    @property
+    def texts_keep_pace(self) -> bool:
+        # A text that has ended would go on being resampled, for as long as its neighbours write.
+        resampled_after_its_end = self.model.left_to_right and self.run.slots > 1
+        return not (self.order_sets_the_pace or resampled_after_its_end)
+
+    def footprint(self, shape: Shape) -> float:
+        places = min(shape.free_count, self.settings.block or shape.free_count)
+        if self.run.predicts_whole_blocks:
+            places = places if self.model.left_to_right else shape.length
+        elif ordering.has_priority(self.order):
+            largest_step = max(after - now for now, after in pairwise(self._pace(shape).opened))
+            places = min(places, 2 * largest_step)  # twice, for remasking
+        return max(places, 1) * self.model.x0_size / _MOST_ELEMENTS[self.model.device.type]
+
+    def revisions(self) -> dict[str, int]:
+        revised = {}
+        if self.settings.presence_penalty and self.model.end_tokens:
+            revised["the presence penalty"] = 2
+        read_the_progress = ("weight", "edit_state", "select")
+        hooks = [hasattr(p, hook) for p in self.run.plugins for hook in read_the_progress]
+        if self.order_sets_the_pace and (any(hooks) or self.settings.steps):
+            revised[f"the progress under the order {self.order.name}"] = 2
+        return revised
+
+    # Sampling.
+
+    def first_step(self, step: Step) -> Step:
+        masks = torch.full_like(step.free, MASK, dtype=torch.long)
+        state = masks if step.known is None else masks.where(step.free, step.known)
+        return self._begin(MaskedStep(**vars(step), x_t=state), 0)
+
+    def next_step(self, step: Step, prediction: Prediction, state: Tensor, move: Any) -> Step:
+        step = cast(MaskedStep, step.replace(x_t=state))
+        index = step.index + 1
+        if self.may_finish_early:
+            index = max(index, self._first_step_with_work(step))
+        return self._begin(step, index)
+
+    def _first_step_with_work(self, step: Step) -> int:
+        """The step that begins the first block with a mask, or the last step if there is none."""
+        free_before = step.free.cumsum(-1) - 1
+        first_mask = int(free_before.where(step.x_t == MASK, step.free_count).min())
+        if first_mask == step.free_count:
+            return step.steps - 1
+        return self._pace(step.shape).first_step_for(first_mask)
+
+    def _begin(self, step: MaskedStep, index: int) -> MaskedStep:
+        """Work out how far the texts are, which masks may open, and what is to be predicted."""
+        schedule = self._pace(step.shape)
+        opened, opened_next = schedule.opened[index : index + 2]
+        masks = step.x_t == MASK
+
+        # A row opens as many masks as bring it to the schedule. Remasking adds to that.
+        staying = max(step.free_count, 1) - opened_next
+        due = (masks.sum(-1) - staying).clamp(min=1 if self.order.eager else 0)
+        reached = step.free.cumsum(-1) <= schedule.block_at(index).stop
+
+        progress = index / step.steps
+        if self.order_sets_the_pace:
+            written = step.free_count - int(masks.sum(-1).max())
+            opened = max(opened, min(written, step.free_count - 1))
+            opened_next = max(opened_next, opened + self.order.eager)
+            progress = max(progress, _level(opened, step.shape).alpha)
+
+        step = step.replace(
+            index=index,
+            progress=progress,
+            level=_level(opened, step.shape),
+            next_level=_level(opened_next, step.shape),
+            due=due,
+            eligible=masks & reached & (due > 0)[:, None],
+        )
+        return self._with_places(step, schedule)
+
+    def _with_places(self, step: MaskedStep, schedule: Pace) -> MaskedStep:
+        candidates = wanted = ordering.candidates(self.order, step)
+        if self.run.predicts_whole_blocks:
+            wanted = candidates | self._block_in_hand(step, schedule)
+
+        if step.edited or self.may_finish_early:  # only the device knows how many there are
+            counts = wanted.sum(-1).tolist()
         else:
-            index = candidates.byte().argsort(dim=-1, descending=True, stable=True)
-        counts = self._place_counts(step, candidates)
-        index = index[:, : max(counts)]
-        rows = [row for row, count in enumerate(counts) if count]
-        return Places(index, candidates.gather(1, index), rows)
+            counts = [self._scheduled_count(step, schedule)] * len(wanted)
 
-    def _place_counts(self, step: "Step", candidates: Tensor) -> list[int]:
-        """How many predictions each row needs. Off the schedule, only the device knows that."""
-        if not (step.edited or step.run.order.sets_the_pace):
-            return [self._scheduled_count(step)] * len(candidates)
-        if step.run.predicts_everywhere:
-            return ((step.x_t == MASK).any(-1) * step.length).tolist()
-        return candidates.sum(-1).tolist()
+        if self.run.predicts_whole_blocks and not self.model.left_to_right:
+            places = torch.arange(step.length, device=wanted.device).expand_as(wanted)
+        else:
+            places = wanted.byte().argsort(dim=-1, descending=True, stable=True)
+        places = places[:, : max(counts)]
+        return step.replace(places=places, counts=counts, changing=candidates.gather(1, places))
 
-    def _scheduled_count(self, step: "Step") -> int:
-        """The count of every row that has opened just the masks that were due."""
-        masks, staying = _masks_at(step.level, step), _masks_at(step.next_level, step)
-        if step.run.predicts_everywhere:
-            return step.length if masks else 0
-        if step.run.order.blind or masks == staying:
-            return masks - staying
-        opened = step.free_count - masks
-        return min(self._block_end(step), step.free_count) - opened
+    def _block_in_hand(self, step: MaskedStep, schedule: Pace) -> Tensor:
+        """The (rows, length) places that the network sees at once, in the rows with a mask."""
+        unfinished = (step.x_t == MASK).any(-1, keepdim=True)
+        if not self.model.left_to_right:
+            return unfinished.expand_as(step.x_t)
+        block, free_before = schedule.block_at(step.index), step.free.cumsum(-1) - 1
+        return unfinished & (free_before >= block.start) & (free_before < block.stop)
 
-    def _candidates(self, step: "Step") -> Tensor:
-        """The (rows, length) masks that may open in this step."""
-        if step.run.order.blind:
-            return _best(step.run.order.priority(step), step.eligible, step.due)
-        return step.eligible
+    def _scheduled_count(self, step: Step, schedule: Pace) -> int:
+        """The places to predict in a row that has opened just the masks that were due."""
+        opened, opened_next = schedule.opened[step.index : step.index + 2]
+        if opened >= step.free_count:
+            return 0
+        if self.run.predicts_whole_blocks:
+            return step.length
+        if ordering.has_priority(self.order) or opened == opened_next:
+            return opened_next - opened
+        return schedule.block_at(step.index).stop - opened
 
-    def _reached(self, step: "Step") -> Tensor:
-        """The (rows, length) free places of the block in hand, and of the blocks before it."""
-        return step.free & (step.free.cumsum(-1) <= self._block_end(step))
-
-    def _block_end(self, step: "Step") -> int:
-        """How many free places there are up to the end of the block in hand."""
-        block = step.run.settings.block or step.length
-        scheduled = round(step.level.alpha * step.free_count)
-        return (scheduled // block + 1) * block
-
-    def _due(self, step: "Step") -> Tensor:
-        """How many masks each row must open to be at the next level. Remasking adds to that."""
-        due = (step.x_t == MASK).sum(-1) - _masks_at(step.next_level, step)
-        return due.clamp(min=1 if step.run.order.eager else 0)
-
-    def move(self, step: "Step", prediction: Prediction) -> tuple[Tensor, Unmasking]:
+    def move(self, step: Step, prediction: Prediction) -> tuple[Tensor, Unmasking]:
         nothing = torch.zeros_like(step.free)
         if not step.places.shape[1]:
             return step.x_t, Unmasking(step.x_t, nothing, nothing.float())
 
-        draw = self._draw(step, prediction)
-        opened, order = step.changing, step.run.order
-        if not order.blind:
-            scores = order.score(step, draw).where(step.changing, -math.inf)
-            opened = _best(scores, step.changing, order.count(step, scores, step.due))
-
+        draw = drawing.draw(step, prediction, self.run.temperature)
+        opened = ordering.opened(self.order, cast(MaskedStep, step), draw)
         tokens = draw.tokens.where(opened, step.x_t.gather(1, step.places))
         state = step.x_t.scatter(1, step.places, tokens)
         confidence = nothing.float().scatter(1, step.places, draw.confidence * opened)
         return state, Unmasking(state, nothing.scatter(1, step.places, opened), confidence)
 
-    def _draw(self, step: "Step", prediction: Prediction) -> Draw:
-        logits, settings = self._without_banned(step, prediction), step.run.settings
-        step.checks.some_token_is_left(logits)
-        if settings.presence_penalty:
-            present = present_tokens(step.x_t, logits.shape[-1]) & ~step.model.end_mask
-            logits -= settings.presence_penalty * present[:, None]
-        if step.run.temperature:
-            logits /= step.run.temperature
-        logits = truncated(logits, settings.top_k, settings.top_p)
-        if step.run.temperature:
-            tokens = categorical(logits, step.gumbel("token", 2, group_size(logits.shape[-1])))
-        else:
-            tokens = logits.argmax(-1)
-        if step.model.ranks_after_temperature:
-            return Draw(tokens, logits.log_softmax(-1).nan_to_num(-100).clamp(min=-100))
-        return Draw(tokens, prediction.x0)
-
-    def _without_banned(self, step: "Step", prediction: Prediction) -> Tensor:
-        banned = self.banned
-        if step.known is not None:
-            allowed = step.run.allowed_tokens(step.known.gather(1, step.places))
-            banned = banned if allowed is None else banned | ~allowed
-        if prediction.banned is not None:
-            banned = banned | prediction.banned
-        if least := step.run.settings.min_length:
-            banned = banned | (step.model.end_mask & (step.places < least)[..., None])
-        return torch.where(banned, -math.inf, prediction.x0)
-
-    def hold_state(self, step: "Step", state: Tensor, move: Unmasking) -> Tensor:
+    def hold_state(self, step: Step, state: Tensor, move: Unmasking) -> Tensor:
         """No edit changes a given token, or leaves a mask in the finished text."""
-        keep = step.free & (state != MASK) if step.last else step.free
-        return state.where(keep, move.state)
+        editable = step.free
+        if step.last:
+            editable = editable & (state != MASK)
+        elif self.model.left_to_right:  # a text that has ended only waits for its group
+            editable = editable & (step.x_t == MASK).any(-1, keepdim=True)
+        state = state.where(editable, move.state)
 
-    def read_tokens(self, step: "Step", prediction: Prediction, state: Tensor) -> Tensor:
+        if self.model.left_to_right:
+            before_any_mask = (state == MASK).cumsum(-1) == 0
+            ends = self.model.end_mask[state] & before_any_mask & step.free
+            state = self._cut_off(state, ends.any(-1, keepdim=True))
+        return state
+
+    def read_tokens(self, step: Step, prediction: Prediction, state: Tensor) -> Tensor:
         """Masks are filled with the likeliest token, at the places that have a prediction."""
-        likeliest = self._without_banned(step, prediction).argmax(-1)
-        return state.where(state != MASK, state.scatter(1, step.places, likeliest))
+        likeliest = drawing.allowed_logits(step, prediction).argmax(-1)
+        if self.model.left_to_right:
+            likeliest = likeliest.where(step.changing, MASK)
+        tokens = state.where(state != MASK, state.scatter(1, step.places, likeliest))
+        return self._cut_off(tokens, step.free) if self.model.left_to_right else tokens
 
-    def corrupt(self, tokens: Tensor, progress: Tensor, random: Randomness) -> Tensor:
+    def _cut_off(self, state: Tensor, where: Tensor) -> Tensor:
+        """Put end tokens in the place of these masks."""
+        return state.masked_fill(where & (state == MASK), min(self.model.end_tokens, default=MASK))
+
+    # Training.
+
+    @classmethod
+    def corrupt(cls, model: Any, tokens: Tensor, progress: Tensor, random: Randomness) -> Tensor:
         return tokens.where(random.uniform(*tokens.shape) < progress[:, None], MASK)
 
+    @classmethod
     def loss(
-        self, model: Any, tokens: Tensor, labels: Tensor, random: Randomness, config: "TrainConfig"
+        cls, model: Any, tokens: Tensor, labels: Tensor, random: Randomness, config: LossOptions
     ) -> Tensor:
         return unmasking_loss(model, tokens, labels, random, config)
 
 
-def _masks_at(level: Level, step: "Step") -> int:
-    """How many masks the schedule leaves in a row at this level."""
-    return round(level.sigma * step.free_count)
-
-
-def _best(scores: Tensor, eligible: Tensor, counts: Tensor) -> Tensor:
-    """A mask of each row's `counts` eligible places with the highest scores. Ties go left."""
-    lowest = torch.finfo(scores.dtype).min
-    scores = scores.clamp(min=lowest).where(eligible, -math.inf)
-    ranks = scores.argsort(dim=-1, descending=True, stable=True).argsort(-1)
-    return eligible & (ranks < counts[:, None])
+def _level(opened: int, shape: Shape) -> Level:
+    share = opened / max(shape.free_count, 1)
+    return Level(share, 1 - share)

@@ -8,19 +8,20 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from guidekit.models.codec import Context
 from guidekit.models.defaults import read_defaults
-from guidekit.models.folder import read_labels, save_folder
 from guidekit.models.hub.families import open_network
 from guidekit.models.hub.model import HubModel
 from guidekit.models.hub.votes import LabelVotes
-from guidekit.models.lora import add_lora, merge_lora, trained_weights
-from guidekit.models.masked_denoiser import TRAINED_DEFAULTS
-from guidekit.models.model import Context
-from guidekit.models.repository import Repository, open_repository
+from guidekit.models.layers.lora import add_lora, merge_lora, trained_weights
+from guidekit.models.masked.denoiser import TRAINED_DEFAULTS
 from guidekit.models.statistics import UnitStatistics, read_statistics, stored_statistics
-from guidekit.models.weights import CONFIG, WEIGHTS, check_shapes, digest_of, load_weights
+from guidekit.models.storage.folder import read_labels, save_folder
+from guidekit.models.storage.repository import Repository, open_repository
+from guidekit.models.storage.weights import CONFIG, WEIGHTS, check_shapes, digest_of, load_weights
 from guidekit.plugin.options import Options, option
 from guidekit.plugin.registry import Registry
+from guidekit.support.devices import send
 from guidekit.support.errors import GuidekitError
 from guidekit.support.formats import check_header, parsing
 
@@ -151,14 +152,16 @@ class AdapterModel(HubModel):
         places: Tensor,
         contexts: Sequence[Context] | None = None,
         skip_layers: tuple[int, ...] = (),
+        lengths: Sequence[int] | None = None,
     ) -> Tensor:
-        logits = super().logits(state, condition, rows, places, contexts, skip_layers)
+        logits = super().logits(state, condition, rows, places, contexts, skip_layers, lengths)
         if self.network.label_votes is None:
             return logits
+        sizes = send(list(lengths or [state.shape[1]] * len(state)), state.device)
         with torch.autocast(state.device.type, enabled=False):
-            votes = self.network.label_votes(state, condition.float())[rows]
+            votes = self.network.label_votes(state, condition.float(), sizes)[rows]
         # Under guidance, votes in the last place would put a telling word where the full stop goes.
-        is_last = places == state.shape[1] - 1
+        is_last = places == sizes[rows] - 1
         return logits + votes.masked_fill(is_last[:, None], 0)
 
     def defaults(self, unit: str | None) -> dict[str, Any]:

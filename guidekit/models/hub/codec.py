@@ -8,9 +8,9 @@ import torch
 from tokenizers import Tokenizer, decoders
 from torch import Tensor
 
-from guidekit.models.codec import Codec, Frame
+from guidekit.models.codec import MASK, Codec, Frame
+from guidekit.models.hub.family import Family
 from guidekit.models.hub.source import Source
-from guidekit.plugin.family import Family
 from guidekit.support.errors import GuidekitError, brief, reason
 
 _PLACEHOLDER = "GUIDEKIT-CONTEXT"
@@ -25,6 +25,8 @@ class HubCodec(Codec):
         super().__init__(_plain_copy(pretrained, source.name))
         self.name = source.name
         mask_id = family.mask_id(source, pretrained)
+        if family.attention == "causal":
+            mask_id = MASK
         if mask_id is None:
             raise GuidekitError(f"{source.name} has no mask token, so it is no masked model")
         self.mask_id = mask_id
@@ -112,15 +114,21 @@ def _markers(pretrained: Any, word: str) -> tuple[list[int], list[int]]:
     return tokens[: text[0]], tokens[text[-1] + 1 :]
 
 
-def _around_the_turn(pretrained: Any, name: str) -> tuple[list[int], list[int]]:
-    """The chat template's tokens before the user's words, and from there to the answer."""
-    messages = [{"role": "user", "content": _PLACEHOLDER}]
+def chat_prompt(pretrained: Any, context: str, name: str) -> str:
+    """The chat template with the context as the user's turn, up to the answer."""
+    messages = [{"role": "user", "content": context}]
     try:
-        rendered = pretrained.apply_chat_template(
+        return pretrained.apply_chat_template(
             messages, tokenize=False, add_generation_prompt=True, enable_thinking=False
         )
-        before, between = rendered.split(_PLACEHOLDER)
     except Exception as error:  # a template can raise anything
         raise GuidekitError(f"cannot use the chat template of {name}: {reason(error)}") from None
-    before, between = pretrained([before, between], add_special_tokens=False)["input_ids"]
+
+
+def _around_the_turn(pretrained: Any, name: str) -> tuple[list[int], list[int]]:
+    """The chat template's tokens before the user's words, and from there to the answer."""
+    parts = chat_prompt(pretrained, _PLACEHOLDER, name).split(_PLACEHOLDER)
+    if len(parts) != 2:
+        raise GuidekitError(f"cannot use the chat template of {name}: it must show the turn once")
+    before, between = pretrained(parts, add_special_tokens=False)["input_ids"]
     return before, between

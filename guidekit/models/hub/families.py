@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass
 from pathlib import PurePath
 
+from guidekit.models.hub.family import Family
 from guidekit.models.hub.source import Source
-from guidekit.models.repository import Repository
-from guidekit.plugin.family import Family
+from guidekit.models.storage.repository import Repository
 from guidekit.plugin.registry import Registry, Spec
 from guidekit.support.errors import GuidekitError, listing
 
@@ -16,7 +16,6 @@ _UNSUPPORTED = {
     r"bd3-?lm|llada2(\.\d|1?_?moe)|(?<![a-z])sdar|fast.?dllm.?v2": _BLOCK_CAUSAL,
     r"diffusion.?gemma": "DiffusionGemma, which denoises random tokens and has no mask",
 }
-_CAUSAL = "an ordinary causal language model, which sees only the tokens to its left"
 
 
 @dataclass(frozen=True)
@@ -59,11 +58,9 @@ def _claiming_family(source: Source, registry: Registry) -> str:
         family = min(claiming, key=lambda name: families[name].fallback)
         _check_that_it_sees_the_whole_text(source, family)
         return family
-    if _is_causal(source):
-        raise _refusal(source.name, _CAUSAL)
     kind = source.architecture or source.model_type or "network of no stated type"
     raise GuidekitError(
-        f"{source.name} is a {kind}, which is no masked model that guidekit knows; "
+        f"{source.name} is a {kind}, which is no model that guidekit knows; "
         f"if it is one, name its --family: {listing(sorted(families))}"
     )
 
@@ -78,17 +75,6 @@ def _check_that_it_sees_the_whole_text(source: Source, family: str) -> None:
             f"nothing in {source.name} tells whether it was trained as mdlm, which sees the whole "
             f"text, or as bd3lm, which guidekit does not run; for mdlm, add --family {family}"
         )
-
-
-def _is_causal(source: Source) -> bool:
-    if source.config.get("is_encoder_decoder"):
-        return False
-    if source.architecture or source.config.get("is_decoder"):
-        causal_class = source.architecture.endswith(("ForCausalLM", "LMHeadModel"))
-        return causal_class or bool(source.config.get("is_decoder"))
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-
-    return source.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 
 def _clues(source: Source) -> list[str]:

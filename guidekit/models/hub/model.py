@@ -8,13 +8,19 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from guidekit.models.codec import Context
+from guidekit.models.decoder import Decoder, Decoding
+from guidekit.models.hub.causal_codec import CausalCodec
 from guidekit.models.hub.codec import HubCodec
 from guidekit.models.hub.families import NetworkSource
+from guidekit.models.hub.left_to_right import LeftToRightDecoder, start_caching
 from guidekit.models.hub.network import HubNetwork
-from guidekit.models.masked import MaskedModel
-from guidekit.models.repository import Repository
+from guidekit.models.masked.model import MaskedModel
+from guidekit.models.storage.repository import Repository
+from guidekit.plugin.base import Plugin
 from guidekit.support.errors import GuidekitError, crash, out_of_memory
 
+_CACHE_BYTES = {"cpu": 2**32, "cuda": 2**34}  # for one batch
 _SAMPLED = 4096  # entries of each tensor that go into a digest, beside the sum of them all
 _SHAPING_FILES = (
     "config.json",
@@ -50,13 +56,21 @@ class HubModel(MaskedModel):
         # An adapter is sampled as guidekit's own models are, whatever its base.
         self.ranks_after_temperature = family.ranks_after_temperature and not self.label_slots
         self._files_digest = _files_digest(source.repository)
+        self.attention, self.reads_masks = family.attention, family.attention != "causal"
+        self.has_cache = self.left_to_right and family.cache and start_caching(network)
 
     @classmethod
     def load(cls, origin: NetworkSource, device: torch.device, dtype: torch.dtype) -> Self:
         """The tokenizer comes first, so that a network with no mask is never downloaded."""
         source, family = origin.source, origin.family
+        if cls.label_slots and family.attention != "bidirectional":
+            raise GuidekitError(
+                f"{source.name} is a {family.attention} model, "
+                "and guidekit trains adapters only for networks that see the whole text"
+            )
         try:
-            codec = HubCodec(family.load_tokenizer(source), source, family, cls.label_slots)
+            codec_class = CausalCodec if family.attention == "causal" else HubCodec
+            codec = codec_class(family.load_tokenizer(source), source, family, cls.label_slots)
             return cls(origin, family.load_network(source, dtype).to(device), codec)
         except Exception as error:  # a family is a plugin, and a config can hold anything
             if isinstance(error, GuidekitError) or out_of_memory(error):
@@ -64,6 +78,27 @@ class HubModel(MaskedModel):
             raise GuidekitError(
                 f"cannot load {source.name} as a {family.name} model: {crash(error)}"
             ) from error
+
+    def decoder(self, decoding: Decoding) -> Decoder:
+        if self.left_to_right:
+            return LeftToRightDecoder(self, self.network, decoding, self.has_cache)
+        return super().decoder(decoding)
+
+    def first_block(self, context: str, given: int, block: int | None) -> int:
+        if not (block and self.origin.family.blocks_span_the_context):
+            return 0
+        return -(len(self.frame(Context(context)).head) + given) % block
+
+    def footprint(self, context: str, length: int) -> float:
+        """Keys and values for two branches, as if no heads shared them."""
+        if not self.left_to_right:
+            return 0.0
+        tokens = self.frame(Context(context)).size + length
+        return tokens * 4 * self.layers * self.embeddings[0].nbytes / _CACHE_BYTES[self.device.type]
+
+    @property
+    def plugins(self) -> list[Plugin]:
+        return [self.origin.family] if self.family else []
 
     def defaults(self, unit: str | None) -> dict[str, Any]:
         return self.origin.family.defaults(self.codec.chat)

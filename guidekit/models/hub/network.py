@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from guidekit.models.hub.family import Family
 from guidekit.models.hub.votes import LabelVotes
-from guidekit.models.masked import MaskedNetwork
-from guidekit.plugin.family import Family
+from guidekit.models.masked.model import MaskedNetwork
 from guidekit.support.errors import plugin_errors
 
 
@@ -47,7 +47,9 @@ class HubNetwork(MaskedNetwork):
         rows: Tensor,
         places: Tensor,
         skip_layers: tuple[int, ...] = (),
+        positions: Tensor | None = None,
     ) -> Tensor:
+        """With each token's `positions`, `attention` is a (rows, 1, tokens, positions) mask."""
         places = (places - self.family.shift).clamp(min=0)
         wanted = _WantedPlaces(tokens.shape, rows, places)
 
@@ -71,7 +73,10 @@ class HubNetwork(MaskedNetwork):
             if attention is None:
                 attention = torch.ones_like(tokens, dtype=torch.bool)
             with plugin_errors(f"the network does not run as a {self.family.name} model"):
-                logits = self.family.logits(self.base, tokens, attention)
+                if positions is None:
+                    logits = self.family.logits(self.base, tokens, attention)
+                else:
+                    logits = self.family.block_logits(self.base, tokens, positions, attention)
         return logits[0] if head in wanted.narrowed else logits[rows, places]
 
 

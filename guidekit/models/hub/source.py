@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 from guidekit.models.hub import checkpoint, training_clues
-from guidekit.models.quiet import quiet_transformers
-from guidekit.models.repository import Repository, open_repository
+from guidekit.models.storage.quiet import quiet_transformers
+from guidekit.models.storage.repository import Repository, open_repository
 from guidekit.support.errors import GuidekitError, listing, out_of_memory, reason
+from guidekit.support.files import read_json
 
 _log = logging.getLogger(__name__)
 
@@ -59,6 +60,10 @@ class Source:
     def has(self, file: str) -> bool:
         return self.repository.has(file)
 
+    def read_json(self, file: str) -> dict[str, Any]:
+        """What one of its JSON files holds, or nothing if it has no such file."""
+        return dict(read_json(self.repository.folder / file)) if self.has(file) else {}
+
     def is_block_causal(self) -> bool | None:
         """Whether it is one of dllm's `bd3lm` decoders, or None if it may be an `mdlm` twin too."""
         return training_clues.is_block_causal(self.repository)
@@ -96,7 +101,7 @@ class Source:
             raise self._quantised(f"{quantised[0]} is stored as {stored[quantised[0]].dtype}")
         if missing := sorted(report["missing_keys"]):
             raise GuidekitError(
-                f"{self.name} is no masked model: it has no weights for {missing[0]}"
+                f"{self.name} is no whole language model: it has no weights for {missing[0]}"
             )
         if unused := [name for name in report["unexpected_keys"] if not _OTHER_HEADS.search(name)]:
             self.doubt(
@@ -105,11 +110,17 @@ class Source:
             )
         return network
 
-    def load_with_own_code(self, dtype: torch.dtype, *, check: bool = True) -> Any:
+    def load_with_own_code(
+        self, dtype: torch.dtype, *, check: bool = True, auto_class: str | None = None
+    ) -> Any:
         """The network, by the class that its repository brings."""
         import transformers
 
-        listed = [name for name in _AUTO_CLASSES if name in self.config.get("auto_map", {})]
+        listed = [
+            name
+            for name in ([auto_class] if auto_class else _AUTO_CLASSES)
+            if name in self.config.get("auto_map", {})
+        ]
         if not listed:
             raise GuidekitError(f"{self.name} needs its own code, and its config.json names none")
         if not self.trust_remote_code:
@@ -117,11 +128,11 @@ class Source:
                 f"{self.name} needs code from its repository; read that code, "
                 "and add --trust-remote-code to run it"
             )
-        auto_class = getattr(transformers, listed[0])
+        cls = getattr(transformers, listed[0])
         try:
             # `transformers` 5 needs this of `post_init()`, which older classes do not all call.
             self._own_class(listed[0]).all_tied_weights_keys = {}
-            network = self.load_network(auto_class, dtype, check=check, trust_remote_code=True)
+            network = self.load_network(cls, dtype, check=check, trust_remote_code=True)
             with self._loading("the buffers"):
                 checkpoint.restore_buffers(network)
         except GuidekitError as error:

@@ -6,7 +6,7 @@ import zipfile
 from itertools import pairwise
 from typing import Any
 
-from guidekit.models.repository import Repository
+from guidekit.models.storage.repository import Repository
 
 _ARGUMENTS = "training_args.bin"
 _MEMO_OPCODES = ("BINPUT", "LONG_BINPUT", "MEMOIZE")

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from guidekit.diffusion.masked import MASK
+from guidekit.models.codec import MASK
 
 _MOST_AXES = 8
 _SMOOTHING = 0.01  # added to a label's weight, so that 0 has a logarithm
@@ -50,11 +50,14 @@ class LabelVotes(nn.Module):
         for name in ("centre", "mean", "variance"):
             self.register_buffer(name, torch.zeros(axes))
 
-    def forward(self, state: Tensor, condition: Tensor) -> Tensor:
-        """(rows, vocabulary): what to add to the logits at a row's masks. It is 0 with no label."""
-        weight = vote_weight(state.shape[1])
+    def forward(self, state: Tensor, condition: Tensor, lengths: Tensor) -> Tensor:
+        """(rows, vocabulary): what to add to the logits at a row's masks. It is 0 with no label.
+
+        Past its length, a row of the state is padded with masks.
+        """
+        weight = vote_weight(lengths.float())[:, None]
         visible = state != MASK
-        other_masks = ((~visible).sum(1, keepdim=True) - 1).clamp(min=0)
+        other_masks = (lengths - visible.sum(1) - 1).clamp(min=0)[:, None]
 
         asked = log_labels(condition) @ self.projection - self.centre
         cast = (self.votes[state.clamp(min=0)] * visible[..., None]).sum(1)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from guidekit.models.judges.base import Judge, separate_reward
 from guidekit.models.judges.network import JudgeNetwork
-from guidekit.models.windows import even_windows
+from guidekit.models.scorers.windows import even_windows
 from guidekit.support.errors import GuidekitError, brief
 from guidekit.support.labels import label_key
 

@@ -9,7 +9,7 @@ from guidekit.models.judges.entailment import EntailmentJudge, entailment_output
 from guidekit.models.judges.function import FunctionJudge, ScoreFunction
 from guidekit.models.judges.merged import MergedJudge, are_sums
 from guidekit.models.judges.network import load_judge_network
-from guidekit.models.pretrained import folder_digest
+from guidekit.models.storage.pretrained import folder_digest
 from guidekit.support.errors import GuidekitError
 from guidekit.support.files import PathLike
 from guidekit.support.labels import label_names

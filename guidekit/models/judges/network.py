@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from guidekit.models.adapter import AdaptedEncoder
-from guidekit.models.pretrained import load_pretrained, scorer_digest, token_limit
-from guidekit.models.weights import ASSETS, CONFIG, load_weights
-from guidekit.models.windows import Window, batches
+from guidekit.models.judges.adapter import AdaptedEncoder
+from guidekit.models.scorers.windows import Window, batches
+from guidekit.models.storage.pretrained import load_pretrained, scorer_digest, token_limit
+from guidekit.models.storage.weights import ASSETS, CONFIG, load_weights
 from guidekit.support.devices import autocast, pick_device, uses_bf16
 from guidekit.support.errors import GuidekitError
 from guidekit.support.files import read_json

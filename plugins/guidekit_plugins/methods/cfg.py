@@ -15,6 +15,7 @@ class CFG(Guidance):
     scale: float | None = option(
         None, "0 is u, 1 is c; 3, or 1.5 on logits", by_process={"masked": 2}
     )
+    negative: str | None = option(None, "a context that u sees, in place of none")
     space: Literal["x0", "logits"] = option("x0", "what is mixed; one and the same if masked")
     rescale: float = option(0.0, "share of the way back to c's deviation", low=0, high=1)
     memory: Literal["guided", "own", "none"] = option("guided", "u's self-conditioning")
@@ -26,14 +27,17 @@ class CFG(Guidance):
     def start(self, run: Run) -> None:
         if self.rescale and run.process != "continuous":
             raise GuidekitError("rescale is for the continuous process")
+        if self.negative and run.process == "continuous":
+            raise GuidekitError("negative is a context, which a continuous model cannot read")
 
     def branches(self, step: Step) -> dict[str, Branch]:
         s = step.scale(self.scale or 0)
         if s == 1:
             return {}  # the loop makes the plain conditional prediction
         if s == 0 and not self.rescale:
-            return {"u": Branch(None)}
-        return {"c": Branch(step.condition), "u": Branch(None, self.memory)}
+            return {"u": Branch(None, context=self.negative or None)}
+        u = Branch(None, self.memory, context=self.negative or None)
+        return {"c": Branch(step.condition), "u": u}
 
     def combine(self, step: Step, predictions: dict[str, Prediction]) -> Prediction:
         if "c" not in predictions:

@@ -41,7 +41,7 @@ class Particles(Guidance):
         if self.every and run.settings.eta == 0:
             raise GuidekitError("copies never part at eta 0; raise --eta, or set every=0")
         run.ask_for_rows(self.k)
-        run.predict_everywhere()
+        run.predict_block()
         self.load(run)
 
     def load(self, run: Run) -> None:

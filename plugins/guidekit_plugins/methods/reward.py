@@ -28,7 +28,7 @@ class Reward(Guidance):
             raise GuidekitError(
                 "its candidates are all alike at eta 0, or with greedy draws as at temperature 0"
             )
-        run.predict_everywhere()
+        run.predict_block()
         if run.judge and not self.judge:
             self.scorer = run.judge
         else:

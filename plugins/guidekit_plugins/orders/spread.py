@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from guidekit import Order, Step
+from guidekit import MaskedStep, Order
 
 
 class Spread(Order):
@@ -13,7 +13,7 @@ class Spread(Order):
 
     name = "spread"
 
-    def priority(self, step: Step) -> Tensor:
+    def priority(self, step: MaskedStep) -> Tensor:
         due = step.due[:, None]
         ranks = step.eligible.cumsum(-1)
         count = ranks[:, -1:].clamp(min=1)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from guidekit import Order, Step
+from guidekit import MaskedStep, Order
 
 
 class Streams(Order):
@@ -15,7 +15,7 @@ class Streams(Order):
 
     name = "streams"
 
-    def priority(self, step: Step) -> Tensor:
+    def priority(self, step: MaskedStep) -> Tensor:
         device = step.x_t.device
         parts = max(1, round(step.free_count / step.steps))
 

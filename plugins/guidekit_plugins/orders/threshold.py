@@ -10,6 +10,7 @@ class Threshold(Order):
 
     name = "threshold"
     eager = True
+    takes_steps = False
     above: float = option(0.9, "the probability from which a token opens", low=0, high=1)
 
     def score(self, step: Step, draw: Draw) -> Tensor:

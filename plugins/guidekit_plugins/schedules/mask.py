@@ -18,7 +18,11 @@ class Mask(Schedule):
             raise GuidekitError(f"expected steps as in 20, or a share as in 10%, not {self.last!r}")
 
     def start(self, run: Run) -> None:
-        steps = len(run.levels) - 1
+        self._check(len(run.levels) - 1)
+        if "%" not in self.last:
+            run.check_steps(self._check)
+
+    def _check(self, steps: int) -> None:
         if self._masked(steps) >= steps:
             raise GuidekitError(
                 f"masking the last {self.last} of {steps} steps leaves no guidance; "
@@ -26,7 +30,8 @@ class Mask(Schedule):
             )
 
     def weight(self, step: Step) -> float:
-        return float(step.index < step.steps - self._masked(step.steps))
+        guided_steps = max(1, step.steps - self._masked(step.steps))
+        return float(step.progress < guided_steps / step.steps)
 
     def _masked(self, steps: int) -> int:
         number = Fraction(self.last.removesuffix("%"))

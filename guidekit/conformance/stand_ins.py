@@ -1,0 +1,83 @@
+"""Small untrained networks, so that the kit needs no download."""
+
+import copy
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest import mock
+from zlib import crc32
+
+import torch
+from torch import nn
+
+from guidekit.models.classifiers.masked import BagShape, MaskedClassifier
+from guidekit.models.continuous.denoiser import ConditionedShape
+from guidekit.models.judges.base import Judge
+from guidekit.models.judges.function import FunctionJudge
+from guidekit.models.loading import load_model
+from guidekit.models.masked.denoiser import MaskedDenoiser, OwnMaskedModel
+from guidekit.models.model import Model
+
+
+@contextmanager
+def masked_stand_in(device: str) -> Iterator[Model]:
+    """A masked model with the bundled one's tokens and labels.
+
+    Within the block, `builtin` names it and a classifier for it, so a plugin's example works.
+    """
+    bundled = load_model(device="cpu")
+    shape = ConditionedShape(width=16, layers=2, heads=2, mlp=1, condition_width=8)
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+        mock.patch("guidekit.models.storage.repository.ASSETS", Path(folder)),
+    ):
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(0)
+            vocabulary, labels = bundled.tokenizer.get_vocab_size(), bundled.labels
+            network = _scrambled(MaskedDenoiser(shape, vocabulary, len(labels), bundled.max_length))
+            built = OwnMaskedModel("", network, bundled.tokenizer, labels, bundled.statistics)
+            built.save(Path(folder, "model"), "")
+            model = load_model(device=device)
+            MaskedClassifier(BagShape(width=8), model, labels).save(
+                Path(folder, "masked-classifier"), ""
+            )
+        yield model
+
+
+def _scrambled(network: MaskedDenoiser) -> MaskedDenoiser:
+    """A new network's blocks start at zero, and would hide the label and the context."""
+    for weight in network.parameters():
+        nn.init.normal_(weight, std=0.4)
+    return network
+
+
+@contextmanager
+def scorer_stand_ins(model: Model) -> Iterator[None]:
+    """Within the block, `load_language_model` and `load_text_encoder` give untrained ones."""
+
+    def load(_: str, auto_class: str, role: str) -> tuple[Any, Any]:
+        import transformers
+
+        tokenizer = transformers.PreTrainedTokenizerFast(
+            tokenizer_object=copy.deepcopy(model.tokenizer), eos_token="!"
+        )
+        sizes = {"n_embd": 8, "n_layer": 1, "n_head": 1, "bos_token_id": 0, "eos_token_id": 0}
+        config = transformers.GPT2Config(vocab_size=len(tokenizer), **sizes)
+        return getattr(transformers, auto_class).from_config(config).eval(), tokenizer
+
+    with (
+        mock.patch("guidekit.models.scorers.language.load_pretrained", load),
+        mock.patch("guidekit.models.scorers.encoder.load_pretrained", load),
+    ):
+        yield
+
+
+def judge_stand_in(labels: list[str]) -> Judge:
+    """Its scores follow from a text, and mean nothing."""
+
+    def by_checksum(texts: list[str]) -> list[list[int]]:
+        return [[1 + crc32((label + text).encode()) % 9 for label in labels] for text in texts]
+
+    return FunctionJudge(by_checksum, labels)

@@ -1,0 +1,1 @@
+"""What the processes share whose states are tokens."""

@@ -1,0 +1,125 @@
+"""Draw tokens from a prediction: bans, the penalty, the temperature, top-k and top-p."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from guidekit.hooks.step import Step
+from guidekit.models.codec import MASK
+from guidekit.models.prediction import FLOOR, Prediction
+from guidekit.support.errors import GuidekitError
+
+# The arguments of `sample` that every discrete process takes.
+ARGUMENTS = ("context", "contexts", "top_p", "top_k", "min_length")
+
+
+@dataclass(frozen=True)
+class Draw:
+    """A (rows, places) token for each place, and the guided x0 that it was drawn from.
+
+    `log_probabilities` come before any ban, penalty or temperature, as in LLaDA, unless the
+    model ranks after them, as Dream does.
+    """
+
+    tokens: Tensor
+    log_probabilities: Tensor
+
+    @property
+    def confidence(self) -> Tensor:
+        """The (rows, places) probability of each drawn token."""
+        return self.log_probabilities.gather(-1, self.tokens[..., None])[..., 0].exp()
+
+
+def draw(step: Step, prediction: Prediction, temperature: float) -> Draw:
+    """A token for each of the step's places."""
+    settings, model = step.run.settings, step.model
+    logits = allowed_logits(step, prediction)
+    nothing_left = logits.amax(-1).isneginf() & step.changing
+    step.loop.require(~nothing_left.any(), _all_banned(step))
+
+    if settings.presence_penalty:
+        present = _present_tokens(step.x_t, model.x0_size) & ~model.end_mask
+        logits -= settings.presence_penalty * present[:, None]
+    if temperature:
+        logits = truncated(logits.div_(temperature), settings.top_k, settings.top_p)
+        tokens = categorical(logits, step.gumbel("token", 2, group_size(model.x0_size)))
+    else:
+        tokens = logits.argmax(-1)
+
+    if not model.ranks_after_temperature:
+        return Draw(tokens, prediction.x0)
+    if not temperature:
+        logits = truncated(logits, settings.top_k, settings.top_p)
+    return Draw(tokens, logits.log_softmax(-1).nan_to_num(FLOOR).clamp(min=FLOOR))
+
+
+def allowed_logits(step: Step, prediction: Prediction) -> Tensor:
+    """A copy of x0 with −∞ for each token that the model, a plugin or a setting bans there."""
+    model, banned = step.model, step.model.banned
+    if prediction.banned is not None:
+        banned = banned | prediction.banned
+    if step.known is not None:
+        allowed = step.run.allowed_tokens(step.known.gather(1, step.places))
+        banned = banned if allowed is None else banned | ~allowed
+    if least := step.run.settings.min_length:
+        banned = banned | (model.end_mask & (step.places < least)[..., None])
+    return torch.where(banned, -math.inf, prediction.x0)
+
+
+def _all_banned(step: Step) -> GuidekitError:
+    return GuidekitError(
+        f"at step {step.index}, no token is left for a place: "
+        "the methods, the given words and the model ban them all between them"
+    )
+
+
+def _present_tokens(state: Tensor, vocabulary: int) -> Tensor:
+    """A (rows, vocabulary) mask of the tokens that are visible in each row."""
+    columns = state.where(state != MASK, vocabulary)  # masks go to a spare last column
+    present = state.new_zeros(len(state), vocabulary + 1, dtype=torch.bool)
+    return present.scatter_(1, columns, True)[:, :vocabulary]
+
+
+def truncated(logits: Tensor, top_k: int | None, top_p: float | None) -> Tensor:
+    """Keep the k likeliest tokens, and of those the fewest that hold a share p of their weight."""
+    vocabulary = logits.shape[-1]
+    if top_k is None and top_p in (None, 1):
+        return logits
+    best = logits.topk(min(top_k or vocabulary, vocabulary)).values
+    lowest_kept = best[..., -1:]
+    if top_p is not None and top_p < 1:
+        too_little = best.softmax(-1).cumsum(-1)[..., :-1] < top_p
+        lowest_kept = best.gather(-1, too_little.sum(-1, keepdim=True))
+    return logits.masked_fill(logits < lowest_kept, -math.inf)
+
+
+def group_size(vocabulary: int) -> int:
+    return math.isqrt(vocabulary - 1) + 1
+
+
+def categorical(logits: Tensor, gumbel: Tensor) -> Tensor:
+    """An exact draw from softmax(logits), given (..., 2, group_size) Gumbel noise.
+
+    It draws a group of tokens, then a token of that group, so the noise is far smaller than the
+    vocabulary. One uniform number against the cumulative sum would be smaller still, but rounding,
+    which differs between batch shapes, would then change many draws.
+    """
+    size, vocabulary = gumbel.shape[-1], logits.shape[-1]
+    totals = _group_totals(logits, size)
+    group = (totals + gumbel[..., 0, : totals.shape[-1]]).argmax(-1, keepdim=True)
+
+    tokens = group * size + torch.arange(size, device=logits.device)
+    members = logits.gather(-1, tokens.clamp(max=vocabulary - 1))
+    members = members.masked_fill(tokens >= vocabulary, -math.inf)
+    member = (members + gumbel[..., 1, :]).argmax(-1)
+    return group[..., 0] * size + member
+
+
+def _group_totals(logits: Tensor, size: int) -> Tensor:
+    """The log of each group's weight. The last group has the tokens that are left."""
+    whole = (logits.shape[-1] - 1) // size
+    groups = logits[..., : whole * size].unflatten(-1, (whole, size))
+    last = logits[..., whole * size :]
+    return torch.cat([groups.logsumexp(-1), last.logsumexp(-1, keepdim=True)], -1)

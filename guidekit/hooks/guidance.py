@@ -1,0 +1,32 @@
+"""The base classes of guidance methods and schedules."""
+
+from typing import ClassVar, Literal
+
+from guidekit.hooks.step import Step
+from guidekit.plugin.base import Plugin
+
+
+class Guidance(Plugin):
+    """A guidance method. Its methods that are named as sampling hooks are called by the loop.
+
+    `judge_use` says whether it can steer by `run.judge`, or cannot steer without a judge.
+    """
+
+    abstract = True
+    _kind = "guidance method"
+    processes: ClassVar[tuple[str, ...]] = ("continuous",)
+    judge_use: ClassVar[Literal["optional", "required"] | None] = None
+
+
+class Schedule(Plugin):
+    """Shapes the weight f, by which each method scales its strength."""
+
+    abstract = True
+    _kind = "schedule"
+
+    def at(self, progress: float) -> float:
+        """f at a progress from 0 (noise) to 1 (text)."""
+        raise NotImplementedError("a schedule defines at(progress)")
+
+    def weight(self, step: Step) -> float:
+        return self.at(step.progress)

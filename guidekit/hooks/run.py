@@ -1,0 +1,170 @@
+"""One run of the sampler as plugins see it, and what they may ask of it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from guidekit.hooks.settings import Settings
+from guidekit.models.judges.base import Judge
+from guidekit.models.level import Level
+from guidekit.models.model import Model
+from guidekit.plugin.base import Plugin
+from guidekit.support.errors import GuidekitError
+from guidekit.support.files import PathLike
+
+Layout = Callable[[np.random.Generator], list[int]]
+_LEAST_TEMPERATURE = 1e-6  # below it a draw is greedy, and dividing by it could overflow
+
+
+@dataclass(eq=False, kw_only=True)
+class Run:
+    """What the `start` hook sees."""
+
+    model: Model
+    settings: Settings  # with the model's defaults filled in
+    unit: str | None
+    plugins: Sequence[Plugin]
+    order: Plugin | None
+    update: Callable[..., Any] | None  # the user's own rule for a continuous step
+    has_context: bool
+    judge: Judge | None  # the one that the user gave
+    labels_are_the_judges: bool  # the targets name its labels, and the model gets none
+    bf16: bool
+    load_model: Callable[[PathLike], Model]
+    levels: list[Level] = field(default_factory=list)  # those of a text of usual length
+
+    # What the plugins have asked for.
+    slots: int = 1
+    predicts_whole_blocks: bool = False
+    layout: Layout | None = None
+    allowed: Tensor | None = None
+    typed: Sequence[str] = ()
+    withholding: bool = False
+    step_checks: list[Callable[[int], None]] = field(default_factory=list)
+    _steered_by: list[Mapping[str, float] | None] = field(default_factory=list)
+
+    @property
+    def process(self) -> str:
+        return self.model.process
+
+    @property
+    def labels(self) -> list[str]:
+        """The names of a target's entries."""
+        return self.judge.labels if self.judge and self.labels_are_the_judges else self.model.labels
+
+    @property
+    def temperature(self) -> float:
+        temperature = self.settings.temperature or 0.0
+        return temperature if temperature >= _LEAST_TEMPERATURE else 0.0
+
+    @property
+    def greedy(self) -> bool:
+        """Whether every draw is the likeliest token."""
+        return not self.temperature or self.settings.top_k == 1 or self.settings.top_p == 0
+
+    @property
+    def all_plugins(self) -> list[Plugin]:
+        return [*self.plugins, *filter(None, [self.order])]
+
+    @property
+    def combiner(self) -> Plugin | None:
+        """The one plugin that makes a prediction of its branches."""
+        return next((p for p in self.plugins if callable(getattr(p, "combine", None))), None)
+
+    # What a plugin may ask for in `start`.
+
+    def ask_for_rows(self, slots: int) -> None:
+        """Sample at least this many rows for each text, for `select` to choose among."""
+        self.slots = max(self.slots, slots)
+
+    def predict_block(self) -> None:
+        """Give x0 every place that the network sees at once: the text, or the block in hand."""
+        self.predicts_whole_blocks = True
+
+    def predict_everywhere(self) -> None:
+        """Give x0 an entry for every place of the text, in order."""
+        self.require_whole_text("it needs a prediction for every place of the text")
+        self.predict_block()
+
+    def require_whole_text(self, need: str) -> None:
+        """Refuse a model that writes from the left. `need` says why."""
+        if self.model.left_to_right:
+            raise GuidekitError(
+                f"{need}, and {self.model.name} is a {self.model.attention} model, "
+                "which sees nothing of what is still to come"
+            )
+
+    def require_masks(self, need: str) -> None:
+        """Refuse a model that cannot read a mask. `need` says why."""
+        if not self.model.reads_masks:
+            raise GuidekitError(f"{need}, and {self.model.name} has no mask token")
+
+    def check_steps(self, check: Callable[[int], None]) -> None:
+        """Have `check` called with each text's number of steps, before the text is begun."""
+        self.step_checks.append(check)
+
+    def withhold_label(self) -> None:
+        """Unless a plugin of this run combines, never give the denoiser the label."""
+        self.withholding = True
+
+    def steer_by(self, target: Mapping[str, float] | None) -> None:
+        """Say that the plugin steers toward a target of its own, or with None, the text's."""
+        self._steered_by.append(target)
+
+    def give_tokens(
+        self, layout: Layout, allowed: Tensor | None = None, typed: Sequence[str] = ()
+    ) -> None:
+        """`layout(rng)` lists a text's tokens, with a negative number for each that is free.
+
+        Row k of the (kinds, vocabulary) mask `allowed` lists what a place marked −1 − k may hold.
+        `typed` has the text of each run of given tokens, for a tokenizer that would respell it.
+        """
+        if self.layout:
+            raise GuidekitError("another plugin gives tokens already")
+        self.layout, self.allowed, self.typed = layout, allowed, typed
+
+    def draw_length(self, rng: np.random.Generator, least: int = 1) -> int:
+        """The length that was asked for, or that of a real text of at least `least` tokens."""
+        if self.settings.length:
+            return self.settings.length
+        least = max(least, self.settings.min_length or 0)
+        if self.unit is None:
+            return min(max(least, self.model.default_length), self.model.max_length)
+        counts = np.array(self.model.statistics[self.unit].lengths[least:])
+        if not counts.any():
+            return min(least, self.model.max_length)
+        return least + int(rng.choice(len(counts), p=counts / counts.sum()))
+
+    def load_partner(self, name: PathLike) -> Model:
+        """Another model that can read this one's state."""
+        partner = self.load_model(name)
+        for own, its in (self.process, partner.process), (self.model.attention, partner.attention):
+            if its != own:
+                raise GuidekitError(f"{name} is a {its} model, not a {own} one")
+        self.model.check_partner(partner)
+        return partner
+
+    # What the loop reads of those requests.
+
+    @property
+    def withholds_label(self) -> bool:
+        return self.withholding and self.combiner is None
+
+    @property
+    def own_target(self) -> dict[str, float] | None:
+        """The plugins' own targets, evenly mixed, if nothing steers by the text's."""
+        label_is_used = self.labels and not (self.withholds_label or self.labels_are_the_judges)
+        if label_is_used or not self._steered_by or None in self._steered_by:
+            return None
+        mixed: dict[str, float] = {}
+        for target in filter(None, self._steered_by):
+            for label, weight in target.items():
+                mixed[label] = mixed.get(label, 0) + weight / len(self._steered_by)
+        return mixed
+
+    def allowed_tokens(self, known: Tensor) -> Tensor | None:
+        """For entries of `step.known`, a (..., vocabulary) mask of what each place may hold."""
+        return None if self.allowed is None else self.allowed[(-1 - known).clamp(min=0)]

@@ -1,0 +1,1 @@
+"""Classifiers of corrupted texts, for classifier guidance."""

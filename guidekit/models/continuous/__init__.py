@@ -1,0 +1,1 @@
+"""guidekit's own model of the continuous process."""

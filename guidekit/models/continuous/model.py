@@ -1,0 +1,194 @@
+"""A model of the continuous process, around guidekit's own denoiser."""
+
+import hashlib
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer
+from torch import Tensor
+
+from guidekit.models.codec import ByteLevelCodec
+from guidekit.models.continuous.denoiser import Architecture, Denoiser
+from guidekit.models.decoder import Decoder, Decoding, Query
+from guidekit.models.layers.transformer import compile_blocks
+from guidekit.models.model import Model
+from guidekit.models.prediction import EmbeddingPrediction, Prediction, closeness
+from guidekit.models.statistics import UnitStatistics, read_statistics, stored_statistics
+from guidekit.models.storage.folder import CONFIG, read_labels, read_tokenizer, save_folder
+from guidekit.models.storage.weights import load_network
+from guidekit.support.allocator import LARGEST_KEPT_BLOCK, keep_freed_memory
+from guidekit.support.devices import autocast
+from guidekit.support.errors import GuidekitError
+from guidekit.support.formats import parsing
+
+# A low temperature makes up fewer words, but lets a long text circle around a few.
+_TEMPERATURES = {"sentence": 0.66, "story": 0.78}
+
+
+class ContinuousModel(Model):
+    kind = "model"
+    process = "continuous"
+    network: Denoiser
+
+    def __init__(
+        self,
+        name: str,
+        network: Denoiser,
+        tokenizer: Tokenizer,
+        labels: list[str],
+        statistics: Mapping[str, UnitStatistics],
+        self_conditioned: bool,
+    ) -> None:
+        super().__init__(name, network, ByteLevelCodec(tokenizer), labels, statistics)
+        self.self_conditioned = self_conditioned
+        self.max_length = network.max_length
+        self.has_logits = network.has_logits
+        self.layers = network.shape.layers
+        self.x0_size = network.shape.embedding
+        keep_freed_memory()
+
+    @classmethod
+    def load(cls, name: str, folder: Path, header: dict[str, Any], device: torch.device) -> Model:
+        tokenizer = read_tokenizer(folder)
+        with parsing(folder / CONFIG):
+            shape = Architecture.create(header["architecture"], str(folder / CONFIG))
+            labels, max_length = read_labels(header), header["max_length"]
+            statistics = read_statistics(header["statistics"], labels, max_length)
+            build = partial(Denoiser, shape, tokenizer.get_vocab_size(), len(labels), max_length)
+            network = load_network(build, folder).to(device)
+            return cls(
+                name, network, tokenizer, labels, statistics, bool(header["self_conditioned"])
+            )
+
+    def save(self, folder: Path, card: str) -> None:
+        header = {
+            "labels": self.labels,
+            "architecture": self.network.shape.values(),
+            "max_length": self.max_length,
+            "self_conditioned": self.self_conditioned,
+            "statistics": stored_statistics(self.statistics),
+        }
+        save_folder(folder, self.kind, header, self.network.state_dict(), card, self.tokenizer)
+
+    def defaults(self, unit: str | None) -> dict[str, Any]:
+        return {"steps": 32, "eta": 1.0, "temperature": _TEMPERATURES[str(unit)]}
+
+    @cached_property
+    def embeddings(self) -> Tensor:
+        return self.network.embeddings().detach()
+
+    @cached_property
+    def fingerprint(self) -> str:
+        table = self.network.table.half().cpu().numpy().tobytes()
+        return hashlib.sha256(table + self.network.shape.noise.encode()).hexdigest()
+
+    def check_partner(self, partner: Model) -> None:
+        if partner.fingerprint != self.fingerprint:
+            raise GuidekitError(
+                f"{partner.name} has other embeddings than {self.name}; "
+                "train it with --init and --freeze-embeddings"
+            )
+
+    def compile(self) -> None:
+        compile_blocks(self.network)
+
+    def nearest(self, x: Tensor) -> Tensor:
+        parts = self._parts(x)
+        return torch.cat([closeness(x[part], self.embeddings).argmax(-1) for part in parts])
+
+    def decoder(self, decoding: Decoding) -> Decoder:
+        return _ContinuousDecoder(self, decoding)
+
+    def predict(self, queries: Sequence[Query], decoding: Decoding) -> list[Prediction]:
+        """Several branches at one state, which share the work of reading it."""
+        network, query, branches = self.network, queries[0], len(queries)
+        x_t = query.state
+        ratio = x_t.new_full((len(x_t),), query.level.ratio)
+        conditions = torch.stack([branch.condition(len(self.labels)) for branch in queries])
+        previous = self._self_conditioning(queries)
+        run = self._graphed if self._graphed and not torch.is_grad_enabled() else self._pass
+        feature_parts, x0_parts = [], []
+        for part in self._parts(x_t, branches):
+            features, x0 = run(
+                x_t[part],
+                ratio[part],
+                conditions[:, part].flatten(0, 1),
+                None if previous is None else previous[:, part].flatten(0, 1),
+                None if query.known is None else query.known[part],
+                decoding.skip_layers,
+                decoding.temperature,
+                decoding.bf16,
+            )
+            feature_parts.append(features.unflatten(0, (branches, -1)))
+            x0_parts.append(x0.unflatten(0, (branches, -1)))
+
+        def logits(branch: int) -> Tensor:
+            with autocast(x_t.device, decoding.bf16):
+                features = torch.cat([part[branch] for part in feature_parts])
+                return network.logits(features, x_t, ratio, decoding.temperature)
+
+        return [
+            EmbeddingPrediction(
+                x0, self.embeddings, partial(logits, branch) if self.has_logits else None
+            )
+            for branch, x0 in enumerate(torch.cat(x0_parts, 1))
+        ]
+
+    def _pass(
+        self,
+        x_t: Tensor,
+        ratio: Tensor,
+        condition: Tensor,
+        previous: Tensor | None,
+        known: Tensor | None,
+        skip_layers: tuple[int, ...],
+        temperature: float,
+        bf16: bool,
+    ) -> tuple[Tensor, Tensor]:
+        """The features and x0 of all branches, end to end."""
+        with autocast(x_t.device, bf16):
+            features = self.network(x_t, ratio, condition, previous, known, skip_layers)
+            return features, self.network.x0(features, x_t, ratio, temperature)
+
+    def _self_conditioning(self, queries: Sequence[Query]) -> Tensor | None:
+        """(branches, rows, length, dimensions) earlier predictions, with zeros for none."""
+        if not self.self_conditioned:
+            return None
+        return torch.stack(
+            [torch.zeros_like(q.state) if q.previous is None else q.previous for q in queries]
+        )
+
+    def _parts(self, x: Tensor, branches: int = 1) -> list[slice]:
+        """Slices of the rows, each for one call of the network.
+
+        A CPU is fastest with large parts, as long as `malloc` reuses the memory of their logits.
+        It does so for blocks below `LARGEST_KEPT_BLOCK`.
+        """
+        rows, length = x.shape[:2]
+        if not x.is_cpu:
+            return [slice(0, rows)]
+        logit_bytes_a_row = branches * length * len(self.embeddings) * torch.float32.itemsize
+        most_rows = max(1, (LARGEST_KEPT_BLOCK - 1) // logit_bytes_a_row)
+        count = math.ceil(rows / most_rows)
+        size = math.ceil(rows / count)
+        return [slice(start, start + size) for start in range(0, rows, size)]
+
+
+@dataclass
+class _ContinuousDecoder(Decoder):
+    model: ContinuousModel
+    decoding: Decoding
+
+    def predict(self, queries: Sequence[Query], *, aside: bool = False) -> list[Prediction]:
+        by_state = groupby(queries, key=lambda query: id(query.state))
+        return [
+            prediction
+            for _, branches in by_state
+            for prediction in self.model.predict(list(branches), self.decoding)
+        ]

@@ -1,0 +1,101 @@
+"""An attention function for `transformers` that keeps keys and values between calls.
+
+The caches of `transformers` append to all rows alike. Here each row is written at positions of its
+own, so rows may differ in length, and a row forgets by being written over.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad, scaled_dot_product_attention
+
+_NAME = "guidekit"
+_UNSUPPORTED = ("softcap", "s_aux", "position_bias")  # they change the attention's scores
+
+
+@dataclass
+class KeyValues:
+    """For each layer in turn its keys, then its values, as (rows, heads, positions, size)."""
+
+    buffers: list[Tensor] = field(default_factory=list)
+
+    def select(self, rows: Tensor) -> "KeyValues":
+        return KeyValues([buffer.index_select(0, rows) for buffer in self.buffers])
+
+    def write(self, number: int, new: Tensor, positions: Tensor, width: int) -> Tensor:
+        """Put states into a buffer at (rows, new) positions, and return its first `width`."""
+        if number == len(self.buffers):
+            self.buffers.append(new[:, :, :0])
+        buffer = self.buffers[number]
+        if buffer.shape[2] < width:  # it grows by half, so that a token is copied a few times only
+            buffer = self.buffers[number] = pad(buffer, (0, 0, 0, width * 3 // 2 - buffer.shape[2]))
+        buffer.scatter_(2, positions[:, None, :, None].expand_as(new), new)
+        return buffer[:, :, :width]
+
+
+@dataclass
+class _Call:
+    cache: KeyValues
+    positions: Tensor
+    buffers_written: int = 0
+
+
+_call: ContextVar[_Call | None] = ContextVar("call", default=None)
+
+
+@contextmanager
+def caching(cache: KeyValues, positions: Tensor) -> Iterator[None]:
+    """Within the block, one call of a network writes at these positions, and reads the cache."""
+    token = _call.set(_Call(cache, positions))
+    try:
+        yield
+    finally:
+        _call.reset(token)
+
+
+def use_caching_attention(network: Any) -> None:
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    AttentionInterface.register(_NAME, _attention)
+    AttentionMaskInterface.register(_NAME, AttentionMaskInterface()["sdpa"])
+    network.set_attn_implementation(_NAME)
+
+
+def _attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *inputs: Any, **options: Any
+) -> tuple[Tensor, None]:
+    call = _call.get()
+    if call is None:
+        from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+        return sdpa_attention_forward(module, query, key, value, *inputs, **options)
+    if any(options.get(name) is not None for name in _UNSUPPORTED):
+        raise NotImplementedError("this network's attention is not the plain one")
+
+    mask = inputs[0] if inputs else options["attention_mask"]  # (rows, 1, new, width)
+    width, number = mask.shape[-1], call.buffers_written
+    keys = call.cache.write(number, key.to(value.dtype), call.positions, width)
+    values = call.cache.write(number + 1, value, call.positions, width)
+    call.buffers_written += 2
+
+    if (window := options.get("sliding_window")) and width > window:
+        distances = call.positions[:, None, :, None] - torch.arange(width, device=mask.device)
+        mask = mask & (distances < window)
+    return _grouped(query.to(value.dtype), keys, values, mask, options.get("scaling")), None
+
+
+def _grouped(
+    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float | None
+) -> Tensor:
+    """(rows, new, heads, size). Heads that share keys go as more queries, so no key is copied."""
+    rows, heads, new, size = query.shape
+    sharing = heads // keys.shape[1]
+    queries = query.reshape(rows, keys.shape[1], sharing * new, size)
+    mask = mask if new == 1 else mask.repeat(1, 1, sharing, 1)
+    output = scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
+    return output.reshape(rows, heads, new, -1).transpose(1, 2).contiguous()

@@ -1,0 +1,36 @@
+"""The tokens of a causal network, which has no mask, and reads a context as `generate` would."""
+
+from typing import Any
+
+from guidekit.models.codec import Frame
+from guidekit.models.hub.codec import HubCodec, chat_prompt
+from guidekit.models.hub.family import Family
+from guidekit.models.hub.source import Source
+from guidekit.support.errors import GuidekitError
+
+
+class CausalCodec(HubCodec):
+    keeps_context_as_typed = True
+
+    def __init__(self, pretrained: Any, source: Source, family: Family, slots: int = 0) -> None:
+        super().__init__(pretrained, source, family, slots)
+        self._pretrained = pretrained
+        self._start = family.start_tokens(source, pretrained)
+        if not self._start:
+            raise GuidekitError(f"{source.name} has no start token and no end token")
+
+    def frame(self, context: str) -> Frame:
+        if not context:
+            return Frame(self._start)
+        if self.chat:
+            return Frame(context=self._in_the_template(context))
+        tokens = self._pretrained(context, verbose=False)["input_ids"]
+        return Frame(context=tokens[: len(tokens) - len(self._after)])
+
+    def hidden_frame(self, context: str) -> Frame:
+        """With no mask to stand for the context's words, they are left out."""
+        return Frame(self._in_the_template("") if self.chat else self._start)
+
+    def _in_the_template(self, context: str) -> list[int]:
+        prompt = chat_prompt(self._pretrained, context, self.name)
+        return self._pretrained(prompt, add_special_tokens=False, verbose=False)["input_ids"]

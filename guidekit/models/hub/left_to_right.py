@@ -1,0 +1,181 @@
+"""The decoder of causal and block-causal networks.
+
+A position sees its own block and those before it, so a finished block's keys and values are final,
+and the cache is exact. A causal network has blocks of one, and its logits are shifted by one.
+"""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from guidekit.models.codec import MASK
+from guidekit.models.decoder import Decoder, Decoding, Query
+from guidekit.models.hub.attention import KeyValues, caching, use_caching_attention
+from guidekit.models.hub.network import HubNetwork
+from guidekit.models.hub.prefixes import Line, best_parents
+from guidekit.models.masked.rows import Row, Rows, served
+from guidekit.models.model import Model
+from guidekit.models.prediction import Prediction
+from guidekit.support.devices import autocast, send
+from guidekit.support.errors import GuidekitError
+
+T = TypeVar("T", int, Tensor)
+
+
+@dataclass
+class _Input:
+    """A line, the rows that have it, and the positions in it of their entries' logits."""
+
+    line: Line
+    rows: list[Row] = field(default_factory=list)
+    positions: dict[int, int] = field(default_factory=dict)
+
+
+class LeftToRightDecoder(Decoder):
+    def __init__(self, model: Model, network: HubNetwork, decoding: Decoding, cache: bool) -> None:
+        self._model, self._network, self._decoding = model, network, decoding
+        self._block, self._has_cache = decoding.block or 1, cache
+        self._lines: list[Line] = []  # what each row of the cache holds
+        self._cache = KeyValues()
+
+    def predict(self, queries: Sequence[Query], *, aside: bool = False) -> list[Prediction]:
+        rows = Rows(queries, len(self._model.labels))
+        if not rows.wanted:
+            return rows.predictions([], self._model.x0_size)
+        inputs = self._distinct_inputs(rows)
+        lines = [one.line for one in inputs]
+
+        cache, starts = None, [0] * len(inputs)
+        if self._has_cache and not torch.is_grad_enabled():
+            cache, valid = self._cache_for(lines, copy=aside)
+            firsts = [min(one.positions.values()) for one in inputs]
+            starts = list(map(min, valid, firsts))
+            if not aside:
+                self._cache, self._lines = cache, lines
+
+        entries, sources = served([one.rows for one in inputs])
+        pairs = zip(entries, sources, strict=True)
+        places = [inputs[source].positions[entry] - starts[source] for entry, source in pairs]
+        device = self._model.device
+        with autocast(device, self._decoding.bf16):
+            logits = _logits(
+                self._network,
+                lines,
+                starts,
+                cache,
+                self._block,
+                rows.conditions[send([one.rows[0].number for one in inputs], device)],
+                (send(sources, device), send(places, device)),
+                self._decoding.skip_layers,
+            )
+        return rows.predictions([(entries, logits)], self._model.x0_size)
+
+    def _distinct_inputs(self, rows: Rows) -> list[_Input]:
+        """Rows with one line are run once, so a context that many share is encoded once."""
+        states, places = rows.states.cpu().numpy(), rows.places.tolist()
+        labels, shift = rows.conditions.tolist(), self._network.family.shift
+        inputs: dict[Hashable, _Input] = {}
+        for row in rows.wanted:
+            head = self._model.frame(row.context).head
+            positions = {entry: max(len(head) + places[entry] - shift, 0) for entry in row.entries}
+            offset = (len(head) + row.block_edge) % self._block
+            end = _block_ends(max(positions.values()), offset, self._block)
+
+            tokens = np.concatenate([np.array(head, int), states[row.number, : row.length]])[:end]
+            line = Line(self._with_mask_ids(tokens), offset, tuple(labels[row.number]))
+            key = row.number if rows.conditions.requires_grad else line.key
+            same = inputs.setdefault(key, _Input(line))
+            same.rows.append(row)
+            same.positions |= positions
+        return list(inputs.values())
+
+    def _with_mask_ids(self, tokens: np.ndarray) -> np.ndarray:
+        masks = tokens == MASK
+        if masks.any() and not self._model.reads_masks:
+            name = self._model.name
+            raise GuidekitError(f"a plugin masked a written token, and {name} has no mask token")
+        return np.where(masks, self._network.mask_id, tokens)
+
+    def _cache_for(self, lines: list[Line], copy: bool) -> tuple[KeyValues, list[int]]:
+        """A cache with a row for each line, and how many positions of each hold already."""
+        found = best_parents(self._lines, lines, self._block)
+        parents, valid = [parent for parent, _ in found], [count for _, count in found]
+        if parents == list(range(len(self._lines))) and not copy:
+            return self._cache, valid
+        return self._cache.select(send(parents, self._model.device)), valid
+
+
+def _logits(
+    network: HubNetwork,
+    lines: Sequence[Line],
+    starts: Sequence[int],
+    cache: KeyValues | None,
+    block: int,
+    condition: Tensor,
+    wanted: tuple[Tensor, Tensor],
+    skip_layers: tuple[int, ...] = (),
+) -> Tensor:
+    """Run each line from its start on. `wanted` has rows, and places counted from their starts."""
+    device, (rows, places) = condition.device, wanted
+    parts = [line.tokens[start:] for line, start in zip(lines, starts, strict=True)]
+    new = max(map(len, parts))
+    tokens = send([[*part.tolist(), *[0] * (new - len(part))] for part in parts], device)
+    layout = [
+        [start, len(line.tokens), line.offset] for line, start in zip(lines, starts, strict=True)
+    ]
+    first, end, offset = send(layout, device).T[..., None]
+    positions = first + torch.arange(new, device=device)
+    arguments = (condition, rows, places + network.family.shift, skip_layers)
+
+    if cache is None and network.family.attention == "causal":  # it makes its own mask
+        return network(tokens, positions < end, *arguments).float()
+
+    seen = _block_ends(positions, offset, block).minimum(end)
+    mask = torch.arange(max(starts) + new, device=device) < seen[:, None, :, None]
+    if cache is None:
+        return network(tokens, mask, *arguments, positions.minimum(end - 1)).float()
+    with caching(cache, positions):
+        return network(tokens, mask, *arguments, positions.minimum(end - 1)).float()
+
+
+def _block_ends(positions: T, offset: T, block: int) -> T:
+    """The position after the block of each."""
+    return positions + block - (positions - offset) % block
+
+
+@torch.no_grad()
+def start_caching(network: HubNetwork) -> bool:
+    """Switch the network to the caching attention, if a trial shows that this changes nothing.
+
+    It does for a network that carries more from token to token than keys and values, as Mamba does.
+    """
+    base = network.base
+    able = getattr(base, "_supports_attention_backend", False)
+    is_chunked = able and getattr(base.config.get_text_config(), "attention_chunk_size", None)
+    if not able or is_chunked or getattr(base, "_is_stateful", False):
+        return False
+
+    weight = next(base.parameters())
+    tokens, first_row = np.arange(5, 11), send([0], weight.device)
+
+    def last_logits(start: int, end: int, cache: KeyValues | None) -> Tensor:
+        wanted = first_row, first_row + (end - start - 1)
+        no_label = weight.new_zeros(1, 0)
+        return _logits(network, [Line(tokens[:end], 0, ())], [start], cache, 1, no_label, wanted)
+
+    expected, own_attention = last_logits(0, 6, None), base.config._attn_implementation
+    use_caching_attention(base)
+    try:
+        last_logits(0, 5, cache := KeyValues())
+        error = (last_logits(5, 6, cache) - expected).abs().max() / expected.abs().max()
+        rounding = 1e-4 if weight.dtype == torch.float32 else 0.1
+        works = len(cache.buffers) == 2 * len(network.blocks) and bool(error < rounding)
+    except GuidekitError:  # it takes no positions, or no mask of four dimensions
+        works = False
+    if not works:
+        base.set_attn_implementation(own_attention)
+    return works

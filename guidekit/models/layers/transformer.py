@@ -1,0 +1,146 @@
+"""The transformer that denoisers and noisy classifiers share."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from guidekit.models.layers import fused
+from guidekit.support.memory import is_eager_on_cpu
+
+_MODULATION_RANK = 64
+_LEVEL_FEATURES = 16
+_NEGLIGIBLE = -25.0  # the log of an attention weight that fp32 cannot add to 1
+
+
+def norm(x: Tensor) -> Tensor:
+    width = x.shape[-1:]
+    if is_eager_on_cpu(x):  # torch's kernel is vectorised only if it has a weight and a bias
+        return functional.layer_norm(x, width, x.new_ones(width), x.new_zeros(width))
+    return functional.layer_norm(x, width)
+
+
+class Block(nn.Module):
+    """Attention with rotary positions, then an MLP. Each norm is shifted and scaled by row."""
+
+    def __init__(self, width: int, heads: int, mlp: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.neighbours = nn.Parameter(torch.randn(2, 2, width) * 0.3)
+        self.qkv = nn.Linear(width, 3 * width, bias=False)
+        self.out = nn.Linear(width, width, bias=False)
+        self.up = nn.Linear(width, mlp * width, bias=False)
+        self.down = nn.Linear(mlp * width, width, bias=False)
+        self.dropout = nn.Dropout(0.0)  # training sets the share
+        nn.init.zeros_(self.out.weight)
+        nn.init.zeros_(self.down.weight)
+
+    def forward(self, x: Tensor, modulation: Tensor, turn: Tensor) -> Tensor:
+        # A plugin that differentiates the network gets the plain formulas, which allow any order.
+        if is_eager_on_cpu(x) and (self.training or not torch.is_grad_enabled()):
+            mixed, heads, squared_relu = fused.mixed, fused.heads, fused.squared_relu
+        else:
+            mixed, heads, squared_relu = _mixed, _heads, _squared_relu
+        shift_1, scale_1, shift_2, scale_2 = modulation[:, :, None].unbind(1)
+        neighbours_1, neighbours_2 = self.neighbours.unbind()
+
+        h = mixed(norm(x), shift_1, 1 + scale_1, neighbours_1)
+        q, k, v = heads(self.qkv(h).unflatten(-1, (3, self.heads, -1)), turn)
+        x = x + self.dropout(self.out(_attention(q, k, v).transpose(1, 2).flatten(2)))
+
+        h = mixed(norm(x), shift_2, 1 + scale_2, neighbours_2)
+        return x + self.dropout(self.down(squared_relu(self.up(h))))
+
+
+def _attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """For texts this short, plain products beat the CPU's fused kernel."""
+    if q.device.type != "cpu":
+        return functional.scaled_dot_product_attention(q, k, v)
+    # Keys run down the columns, since short rows are slow to reduce.
+    keys, queries, scale = k.flatten(0, 1), q.flatten(0, 1), q.shape[-1] ** -0.5
+    scores = torch.baddbmm(q.new_empty(()), keys, queries.mT, beta=0, alpha=scale)
+    # A trained head's least weights are subnormal numbers, which slow a CPU's products many times.
+    # Dropping them changes no gradient, so autograd need not see it.
+    unseen = scores.detach()
+    unseen -= unseen.amax(-2, keepdim=True)
+    torch.threshold_(unseen, _NEGLIGIBLE, -torch.inf)
+    return (scores.softmax(-2).mT @ v.flatten(0, 1)).view_as(v)
+
+
+def _mixed(x: Tensor, shift: Tensor, scale: Tensor, weights: Tensor) -> Tensor:
+    """Modulate, and add the tokens on both sides, which attention takes long to learn to fetch."""
+    h = torch.addcmul(shift, x, scale)
+    padded = functional.pad(h, (0, 0, 1, 1))
+    return h.addcmul(padded[:, :-2], weights[0]).addcmul_(padded[:, 2:], weights[1])
+
+
+def _heads(qkv: Tensor, turn: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """From (rows, length, 3, heads, size) to q, k and v, each (rows, heads, length, size)."""
+    q, k, v = qkv.permute(2, 0, 3, 1, 4).contiguous()
+    return _rotated(q, turn), _rotated(k, turn), v
+
+
+def _squared_relu(x: Tensor) -> Tensor:
+    return x.relu_().square()
+
+
+def _rotated(x: Tensor, turn: Tensor) -> Tensor:
+    """Rotary positions (Su et al., 2104.09864) on (..., length, dimensions), half on half."""
+    cos, sin = turn.to(x.dtype)
+    return (x * cos).addcmul_(x.roll(x.shape[-1] // 2, -1), sin)
+
+
+class Transformer(nn.Module):
+    """Blocks over (rows, length, width) inputs, told the noise level and both ends of the text."""
+
+    def __init__(self, width: int, layers: int, heads: int, mlp: int, max_length: int) -> None:
+        super().__init__()
+        self.half_head = width // heads // 2
+        self.from_start = nn.Parameter(torch.randn(max_length, width) * 0.1)
+        self.to_end = nn.Parameter(torch.randn(max_length, width) * 0.1)
+        self.level = nn.Linear(2 * _LEVEL_FEATURES, width)
+        self.squeeze = nn.Linear(width, _MODULATION_RANK)
+        self.modulation = nn.Linear(_MODULATION_RANK, layers * 4 * width)
+        self.blocks = nn.ModuleList(Block(width, heads, mlp) for _ in range(layers))
+        nn.init.zeros_(self.modulation.weight)
+        nn.init.zeros_(self.modulation.bias)
+
+    def forward(
+        self,
+        x: Tensor,
+        ratio: Tensor,
+        label: Tensor | None = None,
+        label_at: str = "norm",
+        skip_layers: tuple[int, ...] = (),
+    ) -> Tensor:
+        """A (rows, width) `label` enters at the `input`, as a `token`, or in each `norm`."""
+        length = x.shape[1]
+        if label is not None and label_at == "input":
+            x = x + label[:, None]
+        frequencies = 0.5 * torch.arange(1, _LEVEL_FEATURES + 1, device=x.device)
+        angles = ratio.log1p()[:, None] * frequencies
+        level = self.level(torch.cat([angles.cos(), angles.sin()], -1))
+        places = self.from_start[:length] + self.to_end[:length].flip(0)
+        x = x + level[:, None] + places
+        if label is not None and label_at == "token":
+            x = torch.cat([label[:, None].to(x.dtype), x], 1)
+        if label is not None and label_at == "norm":
+            level = level + label
+        squeezed = functional.silu(self.squeeze(level))
+        modulations = self.modulation(squeezed).unflatten(-1, (len(self.blocks), 4, -1)).unbind(1)
+        speeds = torch.logspace(0, -3, self.half_head, device=x.device)
+        angles = torch.arange(x.shape[1], device=x.device)[:, None] * torch.cat([-speeds, speeds])
+        turn = torch.stack([angles.cos(), angles.sin()])
+        for layer, (block, modulation) in enumerate(zip(self.blocks, modulations, strict=True)):
+            if layer not in skip_layers:
+                x = block(x, modulation, turn)
+        return norm(x[:, -length:])
+
+
+def blocks_of(network: nn.Module) -> list[Block]:
+    return [module for module in network.modules() if isinstance(module, Block)]
+
+
+def compile_blocks(network: nn.Module) -> None:
+    """The blocks share one compiled program, whatever the batch's shape."""
+    for block in blocks_of(network):
+        block.compile(dynamic=True)

@@ -1,0 +1,1 @@
+"""What all masked models share, and guidekit's own."""

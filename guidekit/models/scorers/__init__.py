@@ -1,0 +1,1 @@
+"""The language models and text encoders behind metrics."""

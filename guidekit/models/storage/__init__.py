@@ -1,0 +1,1 @@
+"""Where weights and their folders are, and how they are read and written."""

@@ -1,0 +1,98 @@
+"""Load other people's models through `transformers`, never running their code."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from guidekit.models.storage.quiet import quiet_transformers
+from guidekit.models.storage.weights import CONFIG, digest_of
+from guidekit.support.errors import GuidekitError, reason
+from guidekit.support.files import read_json
+
+_UNKNOWN_LIMIT = 512
+_NO_LIMIT = 10**9  # a tokenizer that states none gives 10**30
+
+
+def load_pretrained(name: str, auto_class: str, role: str, **config: Any) -> tuple[Any, Any]:
+    """The network and the tokenizer of a folder or hub id. `role` names it in a message."""
+    import transformers
+
+    place = str(Path(name).expanduser()) if name.startswith("~") else name
+    if Path(place, CONFIG).is_file():
+        read_json(Path(place, CONFIG))  # for its limits
+    with _loading(name, role):
+        network, report = getattr(transformers, auto_class).from_pretrained(
+            place, dtype=torch.float32, trust_remote_code=False, output_loading_info=True, **config
+        )
+    untrained = sorted(report["missing_keys"])
+    if auto_class == "AutoModel":  # only a classifier's head reads the pooler
+        untrained = [key for key in untrained if "pooler" not in key]
+    if untrained:
+        raise GuidekitError(f"{name} cannot be {role}: it has no weights for {untrained[0]}")
+    with _loading(name, f"the tokenizer of {role}"):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(place, trust_remote_code=False)
+    _check_tokenizer(tokenizer, network, f"{name} cannot be {role}")
+    return network.eval(), tokenizer
+
+
+@contextmanager
+def _loading(name: str, role: str) -> Iterator[None]:
+    try:
+        with quiet_transformers():
+            yield
+    except Exception as error:  # the hub, the network and each format have their own kinds
+        raise GuidekitError(
+            f"cannot load {role} {name} from a folder or the Hugging Face hub: {reason(error)}"
+        ) from None
+
+
+def _check_tokenizer(tokenizer: Any, network: Any, refusal: str) -> None:
+    """Where its files are missing, `transformers` makes a tokenizer of markers and a space."""
+    markers = {*tokenizer.all_special_tokens, *tokenizer.get_added_vocab()}
+    ids = [number for token, number in tokenizer.get_vocab().items() if token not in markers]
+    if len(ids) < 2:
+        raise GuidekitError(f"{refusal}: it has no tokenizer files; save its tokenizer beside it")
+    rows = getattr(network.config, "vocab_size", None)
+    if rows and max(ids) >= rows:
+        raise GuidekitError(
+            f"{refusal}: its tokenizer has {max(ids) + 1:,} tokens, and its network {rows:,}"
+        )
+
+
+def token_limit(network: Any, tokenizer: Any, most: int) -> int:
+    """How many tokens the network reads at once, markers included, up to `most`."""
+    limits = [tokenizer.model_max_length]
+    for name in ("max_position_embeddings", "max_seq_len"):
+        limits.append(getattr(network.config, name, None) or _NO_LIMIT)
+    for name, table in network.named_modules():
+        # RoBERTa's positions start after the padding token's number.
+        if name.endswith("position_embeddings") and getattr(table, "padding_idx", None) is not None:
+            limits.append(len(table.weight) - table.padding_idx - 1)
+    stated = [int(limit) for limit in limits if 0 < limit < _NO_LIMIT]
+    return min(min(stated, default=_UNKNOWN_LIMIT), most)
+
+
+def folder_digest(tokenizer: Any) -> str | None:
+    """Of the config and the tokenizer files, if they came from a folder, where edits are easy."""
+    folder = Path(tokenizer.name_or_path)
+    if not tokenizer.name_or_path or not folder.is_dir():
+        return None
+    names = {
+        CONFIG,
+        "tokenizer.json",
+        "tokenizer_config.json",
+        *tokenizer.vocab_files_names.values(),
+    }
+    contents = [(folder / name).read_bytes() for name in sorted(names) if (folder / name).is_file()]
+    return hashlib.sha256(b"".join(contents)).hexdigest()[:16]
+
+
+def scorer_digest(network: Any, tokenizer: Any, *settings: object) -> str:
+    """Changes with the weights, the vocabulary and the settings, as the scores do."""
+    parts = [digest_of(network), sorted(tokenizer.get_vocab().items()), settings]
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]

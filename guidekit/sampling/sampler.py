@@ -1,0 +1,162 @@
+"""Start a run: check that its parts go together, and let its plugins make their requests."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import torch
+
+from guidekit.diffusion.continuous.update import UpdateRule
+from guidekit.diffusion.masked.order import Order
+from guidekit.diffusion.process import Process
+from guidekit.diffusion.processes import PROCESSES
+from guidekit.hooks.guidance import Guidance
+from guidekit.hooks.run import Run
+from guidekit.hooks.settings import Settings
+from guidekit.hooks.step import Shape
+from guidekit.models.judges.base import Judge
+from guidekit.models.loading import load_model
+from guidekit.models.model import Model
+from guidekit.plugin.base import Plugin
+from guidekit.plugin.registry import Registry
+from guidekit.sampling.dispatch import Calls, calls_by_hook
+from guidekit.support.devices import sampling_precision, should_compile
+from guidekit.support.errors import GuidekitError, listing
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """A run that has started, with its process and its plugins' hooks."""
+
+    run: Run
+    process: Process
+    calls: Calls
+
+    def shape(self, tokens: Sequence[int], context: str) -> Shape:
+        """The shape of a text, unless the run cannot write it."""
+        if context:
+            self.run.model.check_room(context, len(tokens))
+        shape = self.process.shape(tokens, context)
+        for check in self.run.step_checks if shape.free_count else ():
+            check(len(self.process.levels(shape)) - 1)
+        return shape
+
+
+def start_sampler(
+    model: Model,
+    settings: Settings,
+    plugins: Sequence[Plugin],
+    *,
+    order: Order | None = None,
+    update: UpdateRule | None = None,
+    has_context: bool = False,
+    judge: Judge | None = None,
+    labels_are_the_judges: bool = False,
+    registry: Registry | None = None,
+    trust_remote_code: bool = False,
+    share_of_steps: float = 1.0,
+) -> Sampler:
+    """`share_of_steps` is for a rewrite, which starts from a text that is partly there."""
+    for plugin in [*plugins, *filter(None, [order])]:
+        check_process(plugin, model)
+    settings = with_defaults(settings, model, order)
+    if settings.steps:
+        settings = replace(settings, steps=max(1, math.ceil(settings.steps * share_of_steps)))
+    _check_lengths(settings, model)
+
+    run = Run(
+        model=model,
+        settings=settings,
+        unit=checked_unit(model, settings.unit),
+        plugins=plugins,
+        order=order,
+        update=update,
+        has_context=has_context,
+        judge=judge,
+        labels_are_the_judges=labels_are_the_judges,
+        bf16=_checked_precision(model, settings) == "bf16",
+        load_model=partial(
+            load_model,
+            device=str(model.device),
+            precision=settings.precision,
+            trust_remote_code=trust_remote_code,
+            plugins=registry or (),
+        ),
+    )
+    process = PROCESSES[model.process](run)
+    length = settings.length or _usual_length(model, run.unit)
+    run.levels = process.levels(Shape(length, length))
+    if should_compile(model.device, settings.compile):
+        model.compile()
+    if settings.cuda_graphs:
+        model.use_cuda_graphs()
+
+    calls = calls_by_hook(plugins)
+    for start in calls["start"]:
+        start(None, run=run)
+    return Sampler(run, process, calls)
+
+
+def with_defaults(settings: Settings, model: Model, order: Order | None) -> Settings:
+    """The settings, with the model's own in the place of those that were not given."""
+    defaults = dict(model.defaults(checked_unit(model, settings.unit)))
+    if order and not order.takes_steps:
+        defaults.pop("tokens_per_step", None)
+    unset = [name for name, value in settings.values().items() if value is None]
+    return replace(settings, **{name: defaults[name] for name in unset if name in defaults})
+
+
+def _check_lengths(settings: Settings, model: Model) -> None:
+    if max(settings.length or 0, settings.min_length or 0) > model.max_length:
+        raise GuidekitError(f"length is over the model's limit of {model.max_length:,} tokens")
+    if (settings.min_length or 0) > (settings.length or math.inf):
+        raise GuidekitError("min_length is over length; lower --min-length, or raise --length")
+
+
+def _usual_length(model: Model, unit: str | None) -> int:
+    if unit is None:
+        return model.default_length
+    texts_up_to = np.cumsum(model.statistics[unit].lengths)
+    return int(np.searchsorted(texts_up_to, texts_up_to[-1] / 2))
+
+
+def check_process(plugin: Plugin, model: Model) -> None:
+    process = model.process
+    if not plugin.processes or process in plugin.processes:
+        return
+    message = (
+        f"{plugin.name} is for the {' or '.join(plugin.processes)} process, "
+        f"and {model.name} is a {process} model"
+    )
+    declared_by = next(cls for cls in type(plugin).__mro__ if "processes" in vars(cls))
+    if declared_by is Guidance:
+        both = (*plugin.processes, process)
+        message += f"; if it works on both, add processes = {both} to its class".replace("'", '"')
+    raise GuidekitError(message)
+
+
+def checked_unit(model: Model, unit: str | None) -> str | None:
+    if unit is not None and not model.statistics:
+        raise GuidekitError(f"{model.name} knows no lengths of a {unit}; give --length, not --unit")
+    if unit is not None and unit not in model.statistics:
+        units = listing(model.statistics)
+        raise GuidekitError(f"the model was trained on no {unit}; its units: {units}")
+    return unit or model.unit
+
+
+def _checked_precision(model: Model, settings: Settings) -> str:
+    """The run's precision, if the model was loaded in a way that allows it."""
+    precision = sampling_precision(model.device, settings.precision)
+    held_in_bf16 = model.embeddings.dtype == torch.bfloat16
+    loaded = "int8" if model.int8 else "bf16" if held_in_bf16 else None
+    if loaded not in (None, precision):
+        raise GuidekitError(
+            f"{model.name} was loaded in {loaded}; give precision {loaded} here too"
+        )
+    if precision == "int8" and not model.int8:
+        raise GuidekitError(f"{model.name} was not loaded in int8; give load_model precision int8")
+    if precision == "int8" and settings.compile:
+        raise GuidekitError("int8 cannot be compiled; give --precision int8 or --compile, not both")
+    return precision

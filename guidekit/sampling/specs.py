@@ -1,0 +1,55 @@
+"""The sampling hooks, in the order in which they are called.
+
+A plugin implements a hook with a method of its name, and takes only the arguments it needs.
+"""
+
+from torch import Tensor
+
+from guidekit.diffusion.continuous.update import Move
+from guidekit.diffusion.masked.step import Unmasking
+from guidekit.hooks.branch import Branch
+from guidekit.hooks.run import Run
+from guidekit.hooks.step import Step
+from guidekit.models.prediction import Prediction
+
+
+def start(run: Run) -> None:
+    """Once a run: check the model, load what is needed, ask for more rows."""
+
+
+def weight(step: Step) -> float | None:
+    """A factor of this step's weight f."""
+
+
+def branches(step: Step) -> dict[str, Branch] | None:
+    """Ask for predictions by name. All are made at this step's level."""
+
+
+def combine(step: Step, predictions: dict[str, Prediction]) -> Prediction | None:
+    """Make one prediction of the plugin's own. If it asked for none, the plain one is used."""
+
+
+def edit_prediction(
+    step: Step, prediction: Prediction, predictions: dict[str, Prediction]
+) -> Prediction | None:
+    """Another prediction, or None to leave it."""
+
+
+def reject(step: Step, state: Tensor) -> Tensor | None:
+    """A (rows, length) mask of the newly drawn tokens that are banned there, and drawn again."""
+
+
+def edit_state(
+    step: Step, state: Tensor, move: Move | Unmasking, prediction: Prediction
+) -> Tensor | None:
+    """Another next state, or None to leave it. `move` says how `prediction` led to it."""
+
+
+def select(step: Step, prediction: Prediction, state: Tensor) -> Tensor | None:
+    """For each text, the (texts, slots) slots whose rows go on. Slot 0 is the text at the end."""
+
+
+def observe(
+    step: Step, prediction: Prediction, state: Tensor, predictions: dict[str, Prediction]
+) -> None:
+    """Read only. `predictions` holds every branch that the step made."""

@@ -1,0 +1,218 @@
+"""Causal networks write what `generate` writes, and the cache changes nothing."""
+
+import pytest
+import torch
+
+import guidekit
+import guidekit.testing
+from guidekit import MASK, Branch, GuidekitError
+from stand_ins import SIZES, tokenizer
+
+GPT2, SMOLLM = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+CONTEXTS = ["The pan.", "The big oven is near the soup.", "The pan.", "Moon\n"]
+DECODER = SIZES | {"num_key_value_heads": 1}
+# Each kind of network, with its options and whether it can be cached.
+NETWORKS = {
+    "llama": (DECODER, True),
+    "gpt2": ({"n_embd": 32, "n_layer": 2, "n_head": 2, "initializer_range": 0.3}, True),
+    "mistral": (DECODER | {"sliding_window": 4}, True),
+    "gemma2": (DECODER | {"head_dim": 16, "sliding_window": 4}, False),
+    "bloom": ({"hidden_size": 32, "n_layer": 2, "n_head": 2, "initializer_range": 0.3}, False),
+    "mamba": ({"hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.3}, False),
+}
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    import transformers as hf
+
+    root = tmp_path_factory.mktemp("causal")
+    words = tokenizer(["<|endoftext|>"], eos_token="<|endoftext|>", bos_token="<|endoftext|>")
+    ids = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), words.eos_token_id)
+
+    def folder(kind="llama"):
+        if not (root / kind).exists():
+            torch.manual_seed(0)
+            config = hf.AutoConfig.for_model(kind, vocab_size=len(words), **NETWORKS[kind][0] | ids)
+            hf.AutoModelForCausalLM.from_config(config).save_pretrained(root / kind)
+            words.save_pretrained(root / kind)
+        return root / kind
+
+    return folder
+
+
+def texts(**options):
+    return [sample.text for sample in guidekit.sample(**options)]
+
+
+def peer(name):
+    """A function that gives the greedy text of `generate` after a context."""
+    import transformers as hf
+
+    words = hf.AutoTokenizer.from_pretrained(name)
+    network = hf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    if network.config.model_type == "gemma2":
+        network.set_attn_implementation("eager")
+
+    def ids(context):
+        if not words.chat_template:
+            return words(context or words.bos_token, return_tensors="pt").input_ids
+        turn = [{"role": "user", "content": context}]
+        options = {"add_generation_prompt": True, "return_tensors": "pt", "return_dict": True}
+        return words.apply_chat_template(turn, **options)["input_ids"]
+
+    def generate(context, length, negative=None, **options):
+        if negative is not None:
+            options["negative_prompt_ids"] = ids(negative)
+        prompt = ids(context)
+        mask = torch.ones_like(prompt)
+        written = network.generate(
+            prompt, attention_mask=mask, max_new_tokens=length, do_sample=False, **options
+        )
+        return words.decode(written[0, prompt.shape[1] :], skip_special_tokens=True).strip()
+
+    return generate
+
+
+@pytest.mark.parametrize("kind", NETWORKS)
+def test_any_decoder_writes_the_texts_of_generate(tiny, kind):
+    model, generate = guidekit.load_model(tiny(kind), device="cpu"), peer(tiny(kind))
+    assert model.has_cache == NETWORKS[kind][1]
+    options = {"model": model, "contexts": CONTEXTS, "length": 9, "temperature": 0}
+    assert texts(guidance=(), **options) == [generate(context, 9) for context in CONTEXTS]
+    if kind != "mamba":  # `guidance_scale` hands its state over under a name that Mamba ignores
+        guided = [generate(context, 9, "", guidance_scale=3.0) for context in CONTEXTS]
+        assert texts(scale=3, **options) == guided
+
+
+@pytest.mark.hub(GPT2, SMOLLM)
+@pytest.mark.parametrize("name", [GPT2, SMOLLM])
+def test_real_weights_write_the_texts_of_generate(name):
+    contexts = ["Say hello.", "The capital of France, which lies on the Seine, is"]
+    model, generate = guidekit.load_model(name, device="cpu"), peer(name)
+    options = {"model": model, "contexts": contexts, "length": 12, "temperature": 0}
+    assert texts(guidance=(), **options) == [generate(context, 12) for context in contexts]
+    guided = [generate(context, 12, "Be rude.", guidance_scale=1.5) for context in contexts]
+    assert texts(guidance="cfg:negative=Be rude.,scale=1.5", **options) == guided
+
+
+def test_with_no_context_the_text_follows_the_start_token(tiny):
+    assert texts(model=tiny(), n=1, length=6, temperature=0) == [peer(tiny())("", 6)]
+
+
+class Rewriter(guidekit.Guidance):
+    """Changes an earlier token, and now and then asks for a prediction on another state."""
+
+    processes = ("masked",)
+
+    def edit_prediction(self, step, prediction):
+        if step.index % 3 == 2:
+            other = step.x_t.index_fill(1, torch.tensor([1]), 9)
+            return prediction.with_x0(prediction.x0 + step.predict(Branch(None), other).x0)
+
+    def edit_state(self, step, state):
+        if step.index in (3, 6):
+            return state.index_fill(1, torch.tensor([step.index - 3]), 7 + step.index)
+
+
+def by_letters(texts):
+    return [text.count("e") for text in texts]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"guidance": ["cfg", "particles:every=2,scale=1"], "judge": by_letters},
+        {"guidance": ["cfg", "reward:k=3"], "judge": by_letters},
+        {"guidance": ["cfg", Rewriter()], "prompt": "The"},
+        {"guidance": "auto"},
+        {"schedule": "stepped:levels=1/0/1"},
+    ],
+)
+def test_the_cache_changes_no_text(tiny, options):
+    options = options | {"model": tiny(), "contexts": CONTEXTS, "length": 12}
+    cached = texts(**options)
+    assert cached == texts(family="causal:cache=false", **options)
+    assert cached == texts(batch_size=1, **options)
+    assert len(set(cached)) == len(CONTEXTS)
+
+
+def shapes_of_calls(model):
+    shapes = []
+    layer = model.network.base.get_input_embeddings()
+    layer.register_forward_hook(lambda _, inputs, __: shapes.append(tuple(inputs[0].shape)))
+    return shapes
+
+
+class EndAtOwnIndex(guidekit.Guidance):
+    """Text i ends after i + 1 tokens, which differ from those of the others."""
+
+    processes = ("masked",)
+
+    def edit_prediction(self, step, prediction):
+        (end,) = step.model.end_tokens
+        tokens = [end if step.index > index else 10 + index for index in step.indices]
+        chosen = torch.nn.functional.one_hot(torch.tensor(tokens), prediction.x0.shape[-1])
+        return prediction.without(chosen[:, None] == 0)
+
+
+def test_a_shared_context_is_read_once_and_finished_rows_leave(tiny):
+    model = guidekit.load_model(tiny(), device="cpu")
+    shapes, context = shapes_of_calls(model), "The big oven."
+    samples = list(guidekit.sample(model=model, context=context, n=3, guidance=EndAtOwnIndex()))
+    assert shapes == [(1, len(model.encode(context, after_space=False))), (3, 1), (2, 1), (1, 1)]
+    assert [sample.passes["denoiser"] for sample in samples] == [2, 3, 4]
+
+
+def test_a_text_may_not_end_before_its_least_length(tiny):
+    class Ending(guidekit.Guidance):
+        processes = ("masked",)
+
+        def edit_prediction(self, step, prediction):
+            return prediction.with_x0(prediction.x0 + 80 * step.model.end_mask)
+
+    samples = guidekit.sample(model=tiny(), guidance=Ending(), min_length=5, n=2)
+    assert [sample.passes["denoiser"] for sample in samples] == [6, 6]
+
+
+def test_a_trace_shows_each_text_to_its_end(tiny):
+    trace = guidekit.Trace()
+    written = texts(model=tiny(), n=3, guidance=EndAtOwnIndex(), observers=[trace])
+    assert [text.text for text in trace.texts] == written
+    assert all(text.finished for text in trace.texts)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"order": "confidence"}, "leave out --order"),
+        ({"steps": 4}, "one token a step"),
+        ({"block": 4}, "one token a step"),
+        ({"template": "The ___ oven."}, "given words follow a gap"),
+        ({"guidance": "adaptive"}, "every place"),
+        ({"guidance": "keywords:words=soup"}, "every place"),
+        ({"guidance": "remask"}, "no mask token"),
+    ],
+)
+def test_what_it_cannot_serve_is_refused_at_once(tiny, options, cause):
+    with pytest.raises(GuidekitError, match=cause):
+        guidekit.sample(model=tiny(), **options)
+
+
+def test_it_cannot_rewrite_or_read_a_mask(tiny):
+    with pytest.raises(GuidekitError, match="still to come"):
+        guidekit.rewrite("The oven.", model=tiny(), context="The moon.")
+
+    class Masking(guidekit.Guidance):
+        processes = ("masked",)
+
+        def edit_state(self, state):
+            return state.index_fill(1, torch.tensor([0]), MASK)
+
+    with pytest.raises(GuidekitError, match="no mask token"):
+        texts(model=tiny(), guidance=Masking())
+
+
+@pytest.mark.parametrize("name", ["causal", "cfg", "reward"])
+def test_plugins_conform_on_it(tiny, name):
+    guidekit.testing.assert_conforms(name, model=tiny())
