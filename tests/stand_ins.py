@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import AddedToken, Tokenizer, processors
 
 from guidekit.data.tokenizer import train_tokenizer
+from peers.seeded import MDLM_CODE, WIDTH
 from toy import rows
 
 CHATML = (
@@ -22,38 +23,6 @@ SIZES = {
     "num_attention_heads": 2,
     "initializer_range": 0.3,
 }
-# The class that MDLM's repository would bring: no attention mask, a time input, and no call of
-# `post_init()`. `rates` is a buffer that no checkpoint stores.
-MDLM_CODE = """
-from pathlib import Path
-
-import torch
-from transformers import PretrainedConfig, PreTrainedModel
-from transformers.modeling_outputs import MaskedLMOutput
-
-Path("the-code-ran").touch()
-
-
-class Config(PretrainedConfig):
-    model_type = "mdlm"
-
-
-class Network(PreTrainedModel):
-    config_class = Config
-
-    def __init__(self, config):
-        super().__init__(config)
-        self.backbone = torch.nn.Module()
-        self.backbone.vocab_embed = torch.nn.Embedding(config.vocab_size, 8)
-        self.backbone.output_layer = torch.nn.Module()
-        self.backbone.output_layer.linear = torch.nn.Linear(8, config.vocab_size)
-        self.register_buffer("rates", torch.linspace(0.5, 1.5, 8), persistent=False)
-
-    def forward(self, input_ids, timesteps, return_dict):
-        x = self.backbone.vocab_embed(input_ids)
-        mixed = (self.rates * x.cumsum(1)).sin() + x.mean(1, True)
-        return MaskedLMOutput(logits=self.backbone.output_layer.linear(mixed))
-"""
 LLADA_NAMES = {
     r"model\.layers\.": "model.transformer.blocks.",
     r"model\.embed_tokens": "model.transformer.wte",
@@ -150,13 +119,13 @@ def _store_as_llada(folder, vocabulary, mask):
 def _write_mdlm(folder, its_tokenizer):
     its_tokenizer.save_pretrained(folder)
     vocabulary = len(its_tokenizer) + 1
-    (folder / "toy_mdlm.py").write_text(MDLM_CODE)
+    (folder / "toy_mdlm.py").write_text(MDLM_CODE + "open('the-code-ran', 'w').close()\n")
     classes = {"AutoConfig": "toy_mdlm.Config", "AutoModelForMaskedLM": "toy_mdlm.Network"}
     config = {"model_type": "mdlm", "auto_map": classes, "vocab_size": vocabulary}
     (folder / "config.json").write_text(json.dumps(config))
     weights = {
-        "backbone.vocab_embed.weight": torch.randn(vocabulary, 8),
-        "backbone.output_layer.linear.weight": torch.randn(vocabulary, 8),
+        "backbone.vocab_embed.weight": torch.randn(vocabulary, WIDTH),
+        "backbone.output_layer.linear.weight": torch.randn(vocabulary, WIDTH),
         "backbone.output_layer.linear.bias": torch.zeros(vocabulary),
     }
     save_file(weights, folder / "model.safetensors", {"format": "pt"})

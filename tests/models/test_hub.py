@@ -72,6 +72,7 @@ def test_a_decoder_sees_both_sides_and_gets_the_context_as_the_users_turn(
     import transformers as hf
 
     model, folder = load(networks, name), getattr(networks, causal_twin)
+    model.ranks_after_temperature = False  # as `greedy_by_hand` ranks
     network = hf.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
     tokenizer = hf.PreTrainedTokenizerFast.from_pretrained(folder)
 

@@ -30,6 +30,8 @@ SIZES = {
     "pad_token_id": END,
     "bos_token_id": START,
 }
+# Like MDLM's class, it has no attention mask, a time input, and no call of `post_init()`.
+# No checkpoint stores its `rates`.
 MDLM_CODE = """
 import torch
 from transformers import PretrainedConfig, PreTrainedModel
@@ -49,10 +51,11 @@ class Network(PreTrainedModel):
         self.backbone.vocab_embed = torch.nn.Embedding(config.vocab_size, 32)
         self.backbone.output_layer = torch.nn.Module()
         self.backbone.output_layer.linear = torch.nn.Linear(32, config.vocab_size)
+        self.register_buffer("rates", torch.ones(32), persistent=False)
 
     def forward(self, input_ids, timesteps, return_dict=False):
         x = self.backbone.vocab_embed(input_ids)
-        mixed = (x.cumsum(1) + x.sum(1, True)).sin()
+        mixed = (self.rates * x.cumsum(1) + x.sum(1, True)).sin()
         return MaskedLMOutput(logits=self.backbone.output_layer.linear(mixed))
 """
 

@@ -99,7 +99,7 @@ def test_a_class_that_cannot_report_on_its_weights_is_checked_by_their_names(net
 
 def test_a_class_written_for_transformers_4_gets_its_weights_and_its_buffers(networks):
     network = guidekit.load_model(networks.mdlm, trust_remote_code=True, device="cpu").network.base
-    assert torch.equal(network.rates, torch.linspace(0.5, 1.5, 8))
+    assert torch.equal(network.rates, torch.ones(32))
     stored = load_file(networks.mdlm / "model.safetensors")
     assert all(torch.equal(network.get_parameter(name), stored[name]) for name in stored)
 
