@@ -17,7 +17,7 @@ from guidekit.models.statistics import UnitStatistics, clear_targets
 from guidekit.models.storage.weights import digest_of
 from guidekit.plugin.base import Plugin
 from guidekit.support.errors import GuidekitError
-from guidekit.support.graphs import Graphed
+from guidekit.support.graphs import replay_as_graphs
 from guidekit.support.labels import parse_target
 
 
@@ -43,10 +43,6 @@ class Model(ABC):
     ranks_after_temperature = False  # whether orders see the probabilities that were drawn from
     int8 = False  # whether it was loaded so
     family: str | None = None  # of a Hugging Face network with no adapter
-
-    _pass: Callable[..., tuple[Tensor, ...]]  # the call of the network that a CUDA graph replays
-    _most_graphs = 8  # a batch needs a few, and each holds its inputs and outputs
-    _graphed: Graphed | None = None
 
     def __init__(
         self,
@@ -97,8 +93,13 @@ class Model(ABC):
         return [*blocks_of(self.network)]
 
     def use_cuda_graphs(self) -> None:
-        """From now on, replay each pass that needs no gradients."""
-        self._graphed = self._graphed or Graphed(self._pass, self.device, self._most_graphs)
+        """From now on, compile and replay its blocks in each pass that needs no gradients."""
+        if self.left_to_right:
+            raise GuidekitError(f"CUDA graphs cannot hold the cache of {self.name}; turn them off")
+        replay_as_graphs(self._replayable_blocks(), self.device)
+
+    def _replayable_blocks(self) -> list[nn.Module]:
+        return [*blocks_of(self.network)]
 
     @cached_property
     def digest(self) -> str:

@@ -88,10 +88,10 @@ def start_sampler(
     process = PROCESSES[model.process](run)
     length = settings.length or _usual_length(model, run.unit)
     run.levels = process.levels(Shape(length, length))
-    if should_compile(model.device, settings.compile):
-        model.compile()
     if settings.cuda_graphs:
         model.use_cuda_graphs()
+    elif should_compile(model.device, settings.compile):
+        model.compile()
 
     calls = calls_by_hook(plugins)
     for start in calls["start"]:

@@ -41,7 +41,7 @@ class TrainConfig(Options):
     precision: Literal[Precision, "int8"] = option("auto", "auto is bf16 where that is faster")
     compile: bool | None = option(None, "use torch.compile; on a GPU it is on unless set")
     fill_gpu: bool = option(False, "size a new run's batches by the GPU's memory")
-    cuda_graphs: bool = option(False, "replay each batch's passes as a CUDA graph")
+    cuda_graphs: bool = option(False, "compile the transformer, and replay it as CUDA graphs")
 
     def rate(self, step: int) -> float:
         """The share of the full learning rate at a step, counted from 0."""

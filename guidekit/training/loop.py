@@ -6,10 +6,9 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, dataclass
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -19,15 +18,16 @@ from torch import Tensor
 from guidekit.data.batching import Batches
 from guidekit.data.corpus import Split
 from guidekit.diffusion.randomness import Randomness
-from guidekit.models.layers.transformer import blocks_of, compile_blocks
+from guidekit.models.layers.transformer import Transformer, blocks_of, compile_blocks
 from guidekit.models.statistics import UNITS
 from guidekit.support import files, formats
 from guidekit.support.allocator import keep_freed_memory
 from guidekit.support.devices import autocast, should_compile
 from guidekit.support.errors import GuidekitError, NonFiniteError
+from guidekit.support.graphs import replay_as_graphs
 from guidekit.support.terminal import progress
 from guidekit.training.config import TrainConfig
-from guidekit.training.replay import ReplayedBatches
+from guidekit.training.denoiser import DenoiserTask
 from guidekit.training.state import TrainState
 from guidekit.training.task import Task
 from guidekit.training.workspace import METRICS, Workspace
@@ -60,7 +60,9 @@ class Trainer:
             block.dropout.p = config.dropout
         if config.precision == "int8":
             task.use_int8(self.device)
-        if blocks_of(task) and should_compile(self.device, config.compile):
+        if config.cuda_graphs:
+            self._use_cuda_graphs()
+        elif blocks_of(task) and should_compile(self.device, config.compile):
             compile_blocks(task)
         self.parallel = self.accelerator.prepare_model(task)
         self.state = TrainState(task, config, self.bf16)
@@ -72,13 +74,19 @@ class Trainer:
         self.rank, self.processes = self.accelerator.process_index, self.accelerator.num_processes
         start = self.state.position.batches
         self.order = self.batches.stream(config.seed, start, self.rank, self.processes)
-        if config.cuda_graphs and self.processes > 1:
+
+    def _use_cuda_graphs(self) -> None:
+        """One graph holds the whole transformer's forward pass, and another its backward pass."""
+        if self.accelerator.num_processes > 1:
             raise GuidekitError("cuda_graphs is for a run of one process; set it to false")
-        self._add_gradients = (
-            ReplayedBatches(task, self.device, self._backward)
-            if config.cuda_graphs
-            else self._plain
-        )
+        bodies = [module for module in self.task.modules() if isinstance(module, Transformer)]
+        if not (bodies and isinstance(self.task, DenoiserTask)):
+            raise GuidekitError("cuda_graphs is for guidekit's own denoisers; set it to false")
+        replay_as_graphs(bodies, self.device)
+        # A gradient that a graph allocated would be overwritten by the next batch, not added to.
+        for weight in self.task.parameters():
+            if weight.requires_grad:
+                weight.grad = torch.zeros_like(weight)
 
     def run(self, max_minutes: float | None) -> TrainResult:
         """Train until the last step, the time limit or a signal, and save."""
@@ -120,7 +128,7 @@ class Trainer:
                 torch.manual_seed(int(random.host.integers(2**63)))
             last = part == config.accumulate - 1
             with nullcontext() if last else self.accelerator.no_sync(self.parallel):
-                losses = self._add_gradients(tokens, labels, random)
+                losses = self._backward(tokens, labels, random)
             total, items = total + losses.sum(), items + losses.numel()
             position.batches += self.processes
             position.tokens += tokens.numel() * self.processes
@@ -128,13 +136,10 @@ class Trainer:
         position.seconds += time.monotonic() - started
         return total / items
 
-    def _plain(self, tokens: Tensor, labels: Tensor, random: Randomness) -> Tensor:
-        return self._backward(tokens, partial(self.parallel, tokens, labels, random))
-
-    def _backward(self, tokens: Tensor, loss: Callable[[], Tensor]) -> Tensor:
+    def _backward(self, tokens: Tensor, labels: Tensor, random: Randomness) -> Tensor:
         """Add one batch's gradients to the weights', and give the loss of each of its items."""
         with autocast(self.device, self.bf16), _uncompiled(1 in tokens.shape):
-            losses = loss()
+            losses = self.parallel(tokens, labels, random)
         # A batch counts by how full it is, or texts of rare lengths would weigh more.
         share = len(tokens) / self.config.rows(tokens.shape[1]) / self.config.accumulate
         self.accelerator.backward(losses.mean() * share)

@@ -64,7 +64,7 @@ class TrainState:
             for group in optimiser.param_groups:
                 group["lr"] = optimiser.defaults["lr"] * self.config.rate(step)
             optimiser.step()
-            # A CUDA graph adds to the gradients where it recorded them, so they must stay there.
+            # With CUDA graphs the gradients keep their buffers, which lie outside the graphs.
             optimiser.zero_grad(set_to_none=not self.config.cuda_graphs)
         # A short memory at first, or the average would hold on to the random start.
         decay = min(self.config.ema, step / (step + 10))

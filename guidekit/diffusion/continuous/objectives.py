@@ -20,24 +20,6 @@ def denoising_loss(
     network: Denoiser, tokens: Tensor, labels: Tensor, random: Randomness, config: LossOptions
 ) -> Tensor:
     """Noise each row to a level of its own, and score the network's guess of the clean text."""
-    first_pass = draw_first_pass(tokens, random, config)
-    return denoising_loss_given(network, tokens, labels, random, config, first_pass)
-
-
-def draw_first_pass(tokens: Tensor, random: Randomness, config: LossOptions) -> bool:
-    """Whether the network is given its own earlier guess in this batch."""
-    return bool(random.host.random() < config.self_conditioning)
-
-
-def denoising_loss_given(
-    network: Denoiser,
-    tokens: Tensor,
-    labels: Tensor,
-    random: Randomness,
-    config: LossOptions,
-    first_pass: bool,
-) -> Tensor:
-    """The part of that loss which needs no host, so that a CUDA graph can hold it."""
     table = network.embeddings()
     x0 = embedding(tokens, table)
     if not network.has_logits:  # Diffusion-LM's x0 is the embedding plus a little noise
@@ -52,7 +34,7 @@ def denoising_loss_given(
     known = _given_tokens(tokens, config.infill, random)
 
     read, previous = network.read(x_t, ratio), torch.zeros_like(x0)
-    if first_pass:
+    if random.host.random() < config.self_conditioning:
         with torch.no_grad(), _uncached_autocast(tokens.device):
             first = network(x_t, ratio, condition, previous, known, read=read)
             previous = network.x0(first, x_t, ratio)

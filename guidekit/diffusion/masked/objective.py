@@ -1,19 +1,14 @@
 """The training objective of the masked process."""
 
-from typing import TypeVar
-
 import numpy as np
-import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from guidekit.diffusion.process import LossOptions, dropped_labels
 from guidekit.diffusion.randomness import Randomness
 from guidekit.models.codec import MASK
-from guidekit.models.masked.model import MaskedModel, MaskedNetwork
+from guidekit.models.masked.model import MaskedModel
 from guidekit.support.memory import from_host
-
-Array = TypeVar("Array", np.ndarray, Tensor)
 
 
 def unmasking_loss(
@@ -40,33 +35,7 @@ def unmasking_loss(
     return losses * from_host(weights, tokens.device).to(losses)
 
 
-def draw_masks(tokens: Tensor, random: Randomness, config: LossOptions) -> Tensor:
-    """The (rows, length) masks that `unmasking_loss` draws in training."""
-    rows, length = tokens.shape
-    return from_host(_random_masks(rows, length, config.infill, random.host), tokens.device)
-
-
-def unmasking_loss_given(
-    network: MaskedNetwork,
-    tokens: Tensor,
-    labels: Tensor,
-    random: Randomness,
-    config: LossOptions,
-    masked: Tensor,
-) -> Tensor:
-    """That loss in training, for a CUDA graph, and a network that needs no tokens around a text.
-
-    The head runs at every place, so that no shape depends on the number of masks.
-    """
-    state = tokens.masked_fill(masked, network.mask_id)
-    condition = dropped_labels(labels, config.condition_dropout, random)
-    index, length = torch.arange(tokens.numel(), device=tokens.device), tokens.shape[1]
-    logits = network(state, None, condition, index // length, index % length)
-    losses = cross_entropy(logits.float(), tokens.flatten(), reduction="none")
-    return losses.view_as(tokens) * masked * _row_weights(masked, config.focus)
-
-
-def _row_weights(masked: Array, focus: float) -> Array:
+def _row_weights(masked: np.ndarray, focus: float) -> np.ndarray:
     length = masked.shape[1]
     bound = length / masked.sum(1)[:, None]
     plain = 2 * length / (length + 1)

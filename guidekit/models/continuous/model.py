@@ -112,19 +112,18 @@ class ContinuousModel(Model):
         ratio = x_t.new_full((len(x_t),), query.level.ratio)
         conditions = torch.stack([branch.condition(len(self.labels)) for branch in queries])
         previous = self._self_conditioning(queries)
-        run = self._graphed if self._graphed and not torch.is_grad_enabled() else self._pass
         feature_parts, x0_parts = [], []
         for part in self._parts(x_t, branches):
-            features, x0 = run(
-                x_t[part],
-                ratio[part],
-                conditions[:, part].flatten(0, 1),
-                None if previous is None else previous[:, part].flatten(0, 1),
-                None if query.known is None else query.known[part],
-                decoding.skip_layers,
-                decoding.temperature,
-                decoding.bf16,
-            )
+            with autocast(x_t.device, decoding.bf16):
+                features = network(
+                    x_t[part],
+                    ratio[part],
+                    conditions[:, part].flatten(0, 1),
+                    None if previous is None else previous[:, part].flatten(0, 1),
+                    None if query.known is None else query.known[part],
+                    decoding.skip_layers,
+                )
+                x0 = network.x0(features, x_t[part], ratio[part], decoding.temperature)
             feature_parts.append(features.unflatten(0, (branches, -1)))
             x0_parts.append(x0.unflatten(0, (branches, -1)))
 
@@ -139,22 +138,6 @@ class ContinuousModel(Model):
             )
             for branch, x0 in enumerate(torch.cat(x0_parts, 1))
         ]
-
-    def _pass(
-        self,
-        x_t: Tensor,
-        ratio: Tensor,
-        condition: Tensor,
-        previous: Tensor | None,
-        known: Tensor | None,
-        skip_layers: tuple[int, ...],
-        temperature: float,
-        bf16: bool,
-    ) -> tuple[Tensor, Tensor]:
-        """The features and x0 of all branches, end to end."""
-        with autocast(x_t.device, bf16):
-            features = self.network(x_t, ratio, condition, previous, known, skip_layers)
-            return features, self.network.x0(features, x_t, ratio, temperature)
 
     def _self_conditioning(self, queries: Sequence[Query]) -> Tensor | None:
         """(branches, rows, length, dimensions) earlier predictions, with zeros for none."""

@@ -39,6 +39,10 @@ class HubNetwork(MaskedNetwork):
         lists = [module for module in self.base.modules() if isinstance(module, nn.ModuleList)]
         return max(lists, key=len, default=nn.ModuleList())
 
+    def replayable_blocks(self) -> list[nn.Module]:
+        """Each call puts new hooks inside the last."""
+        return [*self.blocks[:-1]]
+
     def forward(
         self,
         tokens: Tensor,

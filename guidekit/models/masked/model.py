@@ -4,21 +4,18 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from guidekit.models.codec import Codec, Context
 from guidekit.models.decoder import Decoder, Decoding
+from guidekit.models.layers.transformer import blocks_of
 from guidekit.models.masked.bidirectional import BidirectionalDecoder
 from guidekit.models.masked.inputs import InputBuilder
 from guidekit.models.model import Model
 from guidekit.models.statistics import UnitStatistics
-from guidekit.support.devices import autocast
 from guidekit.support.errors import GuidekitError
-
-_MOST_GRAPHED_LOGITS = 2**25  # each graph keeps its output in memory
 
 
 class MaskedNetwork(nn.Module, ABC):
@@ -43,12 +40,15 @@ class MaskedNetwork(nn.Module, ABC):
         `condition` is (rows, labels).
         """
 
+    def replayable_blocks(self) -> list[nn.Module]:
+        """Those that a CUDA graph can hold."""
+        return [*blocks_of(self)]
+
 
 class MaskedModel(Model):
     network: MaskedNetwork
     process = "masked"
     reads_masks = True
-    _most_graphs = 64  # an order that reads the draws wants fewer places in each step
 
     def __init__(
         self,
@@ -97,13 +97,7 @@ class MaskedModel(Model):
         lengths = lengths or [state.shape[1]] * len(state)
         tokens, attention, starts = self.inputs(state, contexts, lengths)
         places = places + starts[rows]
-        inputs = (tokens, attention, condition, rows, places, skip_layers)
-        # `transformers` reads a padding mask back from the device, which no graph can hold.
-        replayable = attention is None and not torch.is_grad_enabled()
-        if self._graphed and replayable and len(rows) * self.x0_size <= _MOST_GRAPHED_LOGITS:
-            return self._graphed(torch.is_autocast_enabled(state.device.type), *inputs)[0].float()
-        return self.network(*inputs).float()
+        return self.network(tokens, attention, condition, rows, places, skip_layers).float()
 
-    def _pass(self, bf16: bool, *inputs: Any) -> tuple[Tensor]:
-        with autocast(self.device, bf16):
-            return (self.network(*inputs),)
+    def _replayable_blocks(self) -> list[nn.Module]:
+        return self.network.replayable_blocks()
