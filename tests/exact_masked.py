@@ -8,10 +8,10 @@ from itertools import product
 
 import numpy as np
 import torch
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from exact import GIVEN_LABEL, LABELS, SENTENCES, TOKENS, WORDS
-from guidekit import MASK
+from guidekit import MASK, GuidekitError
 from guidekit.models.codec import Codec, Frame
 from guidekit.models.masked.model import MaskedModel, MaskedNetwork
 from guidekit.models.statistics import UnitStatistics
@@ -124,3 +124,47 @@ def distribution(score, scale):
         chances = after
     assert len(chances) == len(SENTENCES)
     return np.array([chances[tuple(row)] for row in TOKENS])
+
+
+END = "<end>"
+
+
+class PieceCodec(WordCodec):
+    """Joins its tokens as they are. It encodes only what is one token after a space."""
+
+    def __init__(self, pieces):
+        super().__init__(Tokenizer(models.WordLevel({p: i for i, p in enumerate(pieces)}, "?")))
+        self.tokenizer.decoder = decoders.Fuse()
+        self.end_tokens = frozenset(i for i, piece in enumerate(pieces) if piece == END)
+
+    def encode(self, text, after_space):
+        tokens = [self.tokenizer.token_to_id(" " + word) for word in text.split()]
+        if None in tokens:
+            raise GuidekitError(f"no tokens for {text}")
+        return tokens
+
+    def decode(self, rows):
+        return [text.partition(END)[0] for text in super().decode(rows)]
+
+
+class Independent(MaskedModel):
+    """Each place has its own fixed weights for the pieces. `read` keeps the network's inputs."""
+
+    layers, save, compile = 1, None, None
+    defaults = ExactMaskedModel.defaults
+
+    def __init__(self, pieces, weights):
+        network, logits = ExactNetwork(), torch.tensor(weights).float().log()
+        self.read, self.default_length, self.max_length = [], len(weights), len(weights) + 2
+
+        def forward(tokens, attention, condition, rows, places, skip_layers):
+            self.read.append(tokens)
+            return logits[places - (tokens.shape[1] - len(weights))]
+
+        network.forward, network.mask_id = forward, MASK
+        banned = torch.zeros(len(pieces), dtype=torch.bool)
+        super().__init__("independent", network, PieceCodec(pieces), [], {}, banned)
+
+    @property
+    def embeddings(self):
+        return torch.eye(self.x0_size)

@@ -95,7 +95,8 @@ reader = together(
         "--label-column",
         metavar="NAME|NUMBER",
         multiple=True,
-        help="The column of the labels. Repeat it for a column of weights for each label.",
+        help="The column of the labels. Repeat it for a column of weights for each label. "
+        "For eval, none means no targets.",
     ),
     click.option("--label-names", metavar="FILE|a,b,c", help="Names of the classes 0, 1, 2, ..."),
     click.option("--no-header", is_flag=True, default=None, help="The first row is data."),

@@ -62,8 +62,10 @@ def deliver(
                 title = None if watch else "Sampling"
                 resuming.write_rows(path, rows_from, key=key, total=made.total, title=title)
             elif is_main():
+                labelled = arguments["target"] is None
+                width = max(map(len, made.run.own_target or made.run.labels), default=0)
                 for sample in samples:
-                    click.echo(_line(sample, as_json, labelled=arguments["target"] is None))
+                    click.echo(_line(sample, as_json, width if labelled else 0))
             else:
                 deque(samples, maxlen=0)
 
@@ -81,14 +83,9 @@ def _rows(made: "Samples", samples: Iterable["Sample"], done: int) -> Iterator[d
     return (sample.record() for sample in samples)
 
 
-def _line(sample: "Sample", as_json: bool, labelled: bool) -> str:
+def _line(sample: "Sample", as_json: bool, label_width: int) -> str:
     if as_json:
         return files.json_line(sample.record()).removesuffix("\n")
-    return printable(_labelled(sample) if labelled else sample.text)
-
-
-def _labelled(sample: "Sample") -> str:
-    if sample.target is None:
-        return sample.text
-    top = target_title(sample.target)
-    return f"{top:<{max(map(len, sample.target))}}  {sample.text}"
+    if label_width and sample.target:
+        return printable(f"{target_title(sample.target):<{label_width}}  {sample.text}")
+    return printable(sample.text)

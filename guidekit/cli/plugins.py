@@ -53,6 +53,8 @@ def _in_full(plugin: dict[str, Any]) -> list[str]:
         lines += ["", f"  {_with_default(key, about)}  ({about['type']})", f"      {about['help']}"]
         for process, default in about.get("by_process", {}).items():
             lines.append(f"      {as_text(default)} on a {process} model")
+        for other, default in about.get("by_option", {}).items():
+            lines.append(f"      else {as_text(default)} with {other}")
     return lines
 
 

@@ -1,31 +1,19 @@
 """Label a corpus with a judge, in chunks that survive an interruption."""
 
 import hashlib
-import shutil
-from collections import deque
 from collections.abc import Iterable, Iterator
-from itertools import islice
-from pathlib import Path
-from typing import Any, NamedTuple
+from itertools import chain, islice
+from typing import Any
 
 from guidekit.data.options import ReadOptions
 from guidekit.data.reading import Row, Rows, Sources, source_list
 from guidekit.models.judges.base import Judge
 from guidekit.models.judges.loading import JudgeSource, Labels, load_judge
-from guidekit.support import files
-from guidekit.support.distributed import shared_out, writes
+from guidekit.support import files, resuming
+from guidekit.support.distributed import shared_out
 from guidekit.support.errors import GuidekitError
-from guidekit.support.terminal import progress
 
 CHUNK_ROWS = 4096
-
-
-class _Part(NamedTuple):
-    """A labelled chunk. `lines` is None if an earlier call wrote them to `path`."""
-
-    path: Path
-    rows: int
-    lines: str | None
 
 
 def label(
@@ -51,26 +39,21 @@ def label(
         raise GuidekitError(
             f"{output}: the output is JSON Lines; end its name in .jsonl or .jsonl.gz"
         )
-    folder = output.with_name(output.name + ".partial")
     rows = Rows(inputs, reading, labelled=False)
-    total = sum(1 for _ in _records(rows, split_sentences))
+    key, total = hashlib.sha256(), 0
+    for record in _records(rows, split_sentences):
+        key.update(repr(record).encode())
+        total += 1
     scorer = load_judge(judge, labels=labels, device=device, precision=precision)
+    key.update(repr((scorer.name, scorer.digest, scorer.files_digest, precision)).encode())
 
-    def score(chunks: Iterator[list[dict[str, Any]]]) -> Iterator[_Part]:
-        for chunk in chunks:
-            key = repr((scorer.name, scorer.digest, scorer.files_digest, precision, chunk))
-            path = folder / hashlib.sha256(key.encode()).hexdigest()
-            lines = None if path.exists() else "".join(_labelled(chunk, scorer))
-            yield _Part(path, len(chunk), lines)
+    def rows_from(done: int) -> Iterator[dict[str, Any]]:
+        """A chunk is scored whole, since its batches decide the rounding."""
+        chunks = islice(_chunks(_records(rows, split_sentences)), done // CHUNK_ROWS, None)
+        scored = shared_out(chunks, lambda some: (_labelled(c, scorer) for c in some), share=1)
+        return islice(chain.from_iterable(scored), done % CHUNK_ROWS, None)
 
-    parts = shared_out(_chunks(_records(rows, split_sentences)), score, share=1)
-    if writes():
-        with files.locked(folder / "lock", output):
-            paths = _write_parts(parts, total)
-            files.write_lines(output, (path.read_text(encoding="utf-8") for path in paths))
-        shutil.rmtree(folder)
-    else:
-        deque(parts, maxlen=0)
+    resuming.write_rows(output, rows_from, key=key.hexdigest()[:12], total=total, title="Labelling")
     return total
 
 
@@ -87,21 +70,11 @@ def _chunks(records: Iterator[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]
         yield chunk
 
 
-def _write_parts(parts: Iterable[_Part], total: int) -> list[Path]:
-    """Write each new part as it comes, and return the paths of all."""
-    paths = []
-    with progress("Labelling", total) as advance:
-        for part in parts:
-            if part.lines is not None:
-                files.write_text(part.path, part.lines)
-            paths.append(part.path)
-            advance(part.rows)
-    return paths
-
-
-def _labelled(chunk: list[dict[str, Any]], judge: Judge) -> Iterator[str]:
+def _labelled(chunk: list[dict[str, Any]], judge: Judge) -> list[dict[str, Any]]:
     """Training scales a row's weights to sum to 1, so a text with no label needs its `none`."""
     scores = judge.scores_by_name([record["text"] for record in chunk])
-    for record, own in zip(chunk, scores, strict=True):
-        labels = {name: round(probability, 5) for name, probability in own.items()}
-        yield files.json_line({**record, "labels": labels, "judge": judge.name})
+    rounded = ({name: round(score, 5) for name, score in own.items()} for own in scores)
+    return [
+        {**record, "labels": labels, "judge": judge.name}
+        for record, labels in zip(chunk, rounded, strict=True)
+    ]

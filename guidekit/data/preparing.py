@@ -85,7 +85,10 @@ def build_corpus(
 
     parent = output.resolve().parent
     parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=parent, prefix=".preparing") as scratch:
+    with (
+        files.writing(output),
+        tempfile.TemporaryDirectory(dir=parent, prefix=".preparing") as scratch,
+    ):
         folder = Path(scratch)
         if isinstance(tokenizer, Tokenizer):
             files.write_text(folder / "tokenizer.json", tokenizer.to_str())

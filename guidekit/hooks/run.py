@@ -14,6 +14,7 @@ from guidekit.models.model import Model
 from guidekit.plugin.base import Plugin
 from guidekit.support.errors import GuidekitError
 from guidekit.support.files import PathLike
+from guidekit.support.labels import ROUNDING
 
 Layout = Callable[[np.random.Generator], list[int]]
 _LEAST_TEMPERATURE = 1e-6  # below it a draw is greedy, and dividing by it could overflow
@@ -43,6 +44,7 @@ class Run:
     allowed: Tensor | None = None
     typed: Sequence[str] = ()
     withholding: bool = False
+    never_shows_label: bool = False
     step_checks: list[Callable[[int], None]] = field(default_factory=list)
     _steered_by: list[Mapping[str, float] | None] = field(default_factory=list)
 
@@ -106,9 +108,13 @@ class Run:
         """Have `check` called with each text's number of steps, before the text is begun."""
         self.step_checks.append(check)
 
-    def withhold_label(self) -> None:
-        """Unless a plugin of this run combines, never give the denoiser the label."""
+    def withhold_label(self, *, in_all_branches: bool = False) -> None:
+        """Unless a plugin of this run combines, never give the denoiser the label.
+
+        A plugin that combines may say that the label is missing `in_all_branches` of its own.
+        """
         self.withholding = True
+        self.never_shows_label |= in_all_branches
 
     def steer_by(self, target: Mapping[str, float] | None) -> None:
         """Say that the plugin steers toward a target of its own, or with None, the text's."""
@@ -156,13 +162,16 @@ class Run:
     @property
     def own_target(self) -> dict[str, float] | None:
         """The plugins' own targets, evenly mixed, if nothing steers by the text's."""
-        label_is_used = self.labels and not (self.withholds_label or self.labels_are_the_judges)
-        if label_is_used or not self._steered_by or None in self._steered_by:
+        is_hidden = self.withholds_label or self.never_shows_label or self.labels_are_the_judges
+        targets = [target for target in self._steered_by if target]
+        if (self.labels and not is_hidden) or not targets or None in self._steered_by:
             return None
-        mixed: dict[str, float] = {}
-        for target in filter(None, self._steered_by):
-            for label, weight in target.items():
-                mixed[label] = mixed.get(label, 0) + weight / len(self._steered_by)
+        # Shares of one whole are mixed. A multi-label judge's labels each stand alone.
+        are_shares = all(len(t) > 1 and abs(sum(t.values()) - 1) < ROUNDING for t in targets)
+        mixed = {}
+        for label in dict.fromkeys(label for target in targets for label in target):
+            weights = [target[label] for target in targets if label in target]
+            mixed[label] = sum(weights) / len(targets if are_shares else weights)
         return mixed
 
     def allowed_tokens(self, known: Tensor) -> Tensor | None:

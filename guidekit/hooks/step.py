@@ -67,6 +67,7 @@ class Step:
     places: Tensor  # (rows, places): the position in the text of each entry of x0
     counts: list[int]  # how many of its places each row needs predicted; the rest are padding
     changing: Tensor  # (rows, places), True where the state may change
+    retries: Tensor | int = 0  # (rows, places): how many draws `reject` has refused there
     edited: bool = False  # whether `edit_state` has given this group a state
 
     # The calling plugin's.
@@ -123,7 +124,8 @@ class Step:
 
     def gumbel(self, use: str, *shape: int) -> Tensor:
         """(rows, places, *shape) draws in float64, each fixed by its position in the text too."""
-        return noise.gumbel(self.keys, self._stream(use), self.places, shape)
+        counters = self.places + self.retries * self.length
+        return noise.gumbel(self.keys, self._stream(use), counters, shape)
 
     def predict(
         self, branch: Branch, x_t: Tensor | None = None, level: Level | None = None

@@ -41,6 +41,7 @@ class Model(ABC):
     self_conditioned = False
     default_length = 16  # for a model with no statistics
     ranks_after_temperature = False  # whether orders see the probabilities that were drawn from
+    top_p_first = False  # whether top-p is a share of all tokens' weight, and not of the top k's
     int8 = False  # whether it was loaded so
     family: str | None = None  # of a Hugging Face network with no adapter
 

@@ -16,12 +16,15 @@ def option(
     low: float | None = None,
     high: float | None = None,
     by_process: Mapping[str, Any] | None = None,
+    by_option: Mapping[str, Any] | None = None,
 ) -> Any:
     """Declare an option: its default, or `...` for none; its help; and inclusive bounds.
 
-    `by_process` gives other defaults, as in `{"masked": 2.0}`.
+    `by_process` gives other defaults, as in `{"masked": 2.0}`. Failing that, `by_option` does,
+    as in `{"space=logits": 1.5}`.
     """
-    metadata = {"help": help, "low": low, "high": high, "by_process": dict(by_process or {})}
+    metadata: dict[str, Any] = {"help": help, "low": low, "high": high}
+    metadata |= {"by_process": dict(by_process or {}), "by_option": dict(by_option or {})}
     default = dataclasses.MISSING if default is ... else default
     return dataclasses.field(default=default, metadata=metadata)
 
@@ -80,8 +83,9 @@ class Options:
             }
             if field.default is not dataclasses.MISSING:
                 about["default"] = field.default
-            if by_process := field.metadata.get("by_process"):
-                about["by_process"] = by_process
+            for table in ("by_process", "by_option"):
+                if field.metadata.get(table):
+                    about[table] = field.metadata[table]
             described[field.name] = about
         return described
 

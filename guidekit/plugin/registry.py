@@ -93,11 +93,13 @@ class Registry:
         cls = self.find_spec(spec, kind)
         given = spec.values() if isinstance(spec, kind) else parse(spec)
         given.pop("name", None)
-        defaults = {
-            key: about["by_process"][process]
-            for key, about in cls.describe().items()
-            if process in about.get("by_process", ())
-        }
+        typed = {f"{key}={value}".lower() for key, value in given.items()}
+        defaults = {}
+        for key, about in cls.describe().items():
+            for other in typed & about.get("by_option", {}).keys():
+                defaults[key] = about["by_option"][other]
+            if process in about.get("by_process", ()):
+                defaults[key] = about["by_process"][process]
         try:
             return cls.create(defaults | given | overrides, cls.name)
         except GuidekitError:

@@ -84,7 +84,7 @@ class _Rewriting(Guidance):
         run.require_whole_text("it fills gaps between the words that stay")
         run.give_tokens(lambda _: [Free.ANY], Free.allowed(run.model))  # each edit brings its own
         if run.judge:
-            run.judge.places(run.labels, "the target")
+            run.judge.check_knows(run.labels, "the target")
 
 
 def _check_arguments(target: Target | None, arguments: dict[str, Any]) -> None:

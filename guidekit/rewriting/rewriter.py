@@ -160,9 +160,10 @@ class Rewriter:
     def _rewards(self, versions: list[tuple[_Text, str]]) -> np.ndarray:
         judge = self._run.judge
         assert judge is not None
-        targets = torch.zeros(len(versions), len(judge.labels))
-        columns = judge.places(self._run.labels, "the target")
-        for row, (text, _) in enumerate(versions):
-            targets[row, columns] = torch.tensor(text.plan.target)
+        wanted = torch.tensor([text.plan.target for text, _ in versions])
+        targets = judge.aligned(
+            wanted.view(-1, len(self._run.labels)), self._run.labels, "the target"
+        )
+        for text, _ in versions:
             text.cost["judge"] += 1
         return judge.reward([version for _, version in versions], targets).numpy()

@@ -69,10 +69,11 @@ class Group:
                 return state, move
             self.raise_first_fault()  # such as that no token is left
 
+            rejected = rejected.gather(1, step.places)
+            step = step.replace(retries=step.retries + rejected)  # the same noise would be biased
             drawn = state.gather(1, step.places).clamp(min=0)[..., None]
             bans = torch.zeros_like(prediction.x0, dtype=torch.bool)
-            bans.scatter_(2, drawn, rejected.gather(1, step.places)[..., None])
-            prediction = prediction.without(bans)
+            prediction = prediction.without(bans.scatter_(2, drawn, rejected[..., None]))
 
     def _rejected(self, step: Step, state: Tensor, move: Any) -> Tensor | None:
         answers = [(call, call(step, state=state)) for call in self.calls["reject"]]

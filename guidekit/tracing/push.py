@@ -112,5 +112,8 @@ def _read_continuous(
 
 def put_at_places(step: Step, whole: Tensor, values: Tensor) -> Tensor:
     """(rows, length, ...) `whole`, with (rows, places, ...) `values` where the step may change."""
-    rows, entries = step.changing.nonzero(as_tuple=True)
+    changing = step.changing
+    if step.process == "masked" and step.run.predicts_whole_blocks:  # a method may open any mask
+        changing = step.x_t.gather(1, step.places) == MASK
+    rows, entries = changing.nonzero(as_tuple=True)
     return whole.index_put((rows, step.places[rows, entries]), values[rows, entries])

@@ -197,7 +197,8 @@ class Trainer:
 
     def _record(self, **values: float | None) -> None:
         if self.accelerator.is_main_process:
-            with (self.folder / METRICS).open("a", encoding="utf-8") as file:
+            path = self.folder / METRICS
+            with files.writing(path), path.open("a", encoding="utf-8") as file:
                 file.write(files.json_line({**asdict(self.state.position), **values}))
 
     def _trim_metrics(self) -> None:

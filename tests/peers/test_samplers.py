@@ -25,8 +25,7 @@ from peers.seeded import write_network
 RECORDED = json.loads((Path(__file__).parent / "recorded.json").read_text())
 TOKENS = 2400  # drawn for each comparison of frequencies
 MOST_DEVIATIONS = 4.5
-# Dream takes top-p before top-k. Greedily that moves its entropies, so top-k is off in both.
-GREEDY = {"dream": {"top_k": 1000}, "mdlm": {"order": "left"}}
+GREEDY = {"mdlm": {"order": "left"}}
 
 
 @pytest.fixture(scope="module")

@@ -5,15 +5,14 @@ import re
 import numpy as np
 import pytest
 import torch
-from tokenizers import Tokenizer, decoders, models
 
 import guidekit
 from exact import GIVEN_LABEL, LABELS, SENTENCES, WORDS, shares
 from exact_masked import (
+    END,
     VOCABULARY,
     ExactMaskedModel,
-    ExactNetwork,
-    WordCodec,
+    Independent,
     guided,
     joint,
     marginals,
@@ -21,59 +20,22 @@ from exact_masked import (
 )
 from guidekit import MASK, GuidekitError
 from guidekit.models.classifiers.masked import BagShape, MaskedClassifier
-from guidekit.models.masked.model import MaskedModel
 from guidekit.models.prediction import TokenPrediction
 from guidekit_plugins.methods import apg, particles
 
 MANY = {"n": 4000, "batch_size": 4000}
 
-END = "<end>"
-
-
-class PieceCodec(WordCodec):
-    """Joins its tokens as they are. It encodes only what is one token after a space."""
-
-    def __init__(self, pieces):
-        super().__init__(Tokenizer(models.WordLevel({p: i for i, p in enumerate(pieces)}, "?")))
-        self.tokenizer.decoder = decoders.Fuse()
-        self.end_tokens = frozenset(i for i, piece in enumerate(pieces) if piece == END)
-
-    def encode(self, text, after_space):
-        tokens = [self.tokenizer.token_to_id(" " + word) for word in text.split()]
-        if None in tokens:
-            raise GuidekitError(f"no tokens for {text}")
-        return tokens
-
-    def decode(self, rows):
-        return [text.partition(END)[0] for text in super().decode(rows)]
-
-
-class Independent(MaskedModel):
-    """Each place has its own fixed weights for the pieces. `read` keeps the network's inputs."""
-
-    layers, save, compile = 1, None, None
-    defaults = ExactMaskedModel.defaults
-
-    def __init__(self, pieces, weights):
-        network, logits = ExactNetwork(), torch.tensor(weights).float().log()
-        self.read, self.default_length, self.max_length = [], len(weights), len(weights) + 2
-
-        def forward(tokens, attention, condition, rows, places, skip_layers):
-            self.read.append(tokens)
-            return logits[places - (tokens.shape[1] - len(weights))]
-
-        network.forward, network.mask_id = forward, MASK
-        banned = torch.zeros(len(pieces), dtype=torch.bool)
-        super().__init__("independent", network, PieceCodec(pieces), [], {}, banned)
-
-    @property
-    def embeddings(self):
-        return torch.eye(self.x0_size)
-
 
 def texts(model, guidance, **options):
     options = {"n": 60, "batch_size": 4000, **options}
     return [sample.text for sample in guidekit.sample(model=model, guidance=guidance, **options)]
+
+
+def states(model, guidance, **options):
+    """The (steps, rows, length) states after each step."""
+    seen = []
+    texts(model, guidance, observers=[lambda state: seen.append(state)], **options)
+    return torch.stack(seen)
 
 
 def predictions(model, guidance, **options):
@@ -170,6 +132,49 @@ def test_adaptive_keeps_the_context_and_hides_at_least_one_least_certain_token(s
     c, u = (tokens[0] for tokens in model.read[-2:])
     assert u[:2].tolist() == [1, 0]
     assert (c != u)[2:].nonzero()[:, 0].tolist() == hidden
+
+
+@pytest.mark.parametrize("rule", ["cap", "rescale", "confidence"])
+@pytest.mark.parametrize(
+    "pace",
+    [{}, {"steps": 4}, {"steps": 24}, {"order": "confidence"}, {"order": "left", "block": 4}],
+)
+def test_remasking_leaves_each_level_its_masked_share(rule, pace):
+    model = Independent([" a", " b"], [[2, 1]] * 12)
+    found = states(model, f"remask:scale=0.3,rule={rule}", **pace) == MASK
+    plain = states(model, (), **pace) == MASK
+    assert (found[1:] & ~found[:-1]).any()
+    assert found.sum(-1).equal(plain.sum(-1))
+    if "block" in pace:
+        assert found[3].equal(plain[3])  # the first block is whole, and no other has begun
+
+
+@pytest.mark.parametrize("rule", ["cap", "rescale"])
+def test_remasking_has_the_transition_probabilities_of_remdm(rule):
+    model = Independent([" a", " b"], [[2, 1]] * 8)
+    masked = states(model, f"remask:scale=0.5,rule={rule}", n=4000) == MASK
+    for step in range(1, 8):
+        now, then = masked[step - 1], masked[step].float()
+        alpha_t, alpha_s = step / 8, (step + 1) / 8
+        most = min(1, (1 - alpha_s) / alpha_t)
+        sigma = min(0.5, most) if rule == "cap" else 0.5 * most
+        opening = (alpha_s - (1 - sigma) * alpha_t) / (1 - alpha_t)
+        assert then[~now].mean() == pytest.approx(sigma, abs=0.02)
+        assert 1 - then[now].mean() == pytest.approx(opening, abs=0.02)
+
+
+def test_remasking_by_confidence_prefers_the_tokens_that_were_unsure():
+    model = Independent([" a", " b", " c"], [[1, 0, 0], [1, 1, 1]] + [[1, 0, 0]] * 6)
+    found = states(model, "remask:rule=confidence", order="left", steps=4, n=4000)
+    expected = torch.tensor([-1, -1 / 3]).softmax(-1)  # σmax is 1 in the second step
+    assert (found[1, :, :2] == MASK).float().mean(0) == pytest.approx(expected, abs=0.025)
+
+
+def test_the_masks_that_remasking_opens_are_drawn_as_the_others_are():
+    model = Independent([" a", " b"], [[3, 2]] * 8)
+    assert set(texts(model, "remask:scale=0.5", top_k=1)) == {"a a a a a a a a"}
+    found = " ".join(texts(model, "remask:scale=0.5", temperature=0.5, n=1000)).split()
+    assert found.count("a") / len(found) == pytest.approx(9 / 13, abs=0.02)
 
 
 def test_apg_raises_no_token_that_both_branches_rule_out():

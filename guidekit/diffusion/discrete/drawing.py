@@ -43,7 +43,7 @@ def draw(step: Step, prediction: Prediction, temperature: float) -> Draw:
         present = _present_tokens(step.x_t, model.x0_size) & ~model.end_mask
         logits -= settings.presence_penalty * present[:, None]
     if temperature:
-        logits = truncated(logits.div_(temperature), settings.top_k, settings.top_p)
+        logits = _truncated(step, logits.div_(temperature))
         tokens = categorical(logits, step.gumbel("token", 2, group_size(model.x0_size)))
     else:
         tokens = logits.argmax(-1)
@@ -51,7 +51,7 @@ def draw(step: Step, prediction: Prediction, temperature: float) -> Draw:
     if not model.ranks_after_temperature:
         return Draw(tokens, prediction.x0)
     if not temperature:
-        logits = truncated(logits, settings.top_k, settings.top_p)
+        logits = _truncated(step, logits)
     return Draw(tokens, logits.log_softmax(-1).nan_to_num(FLOOR).clamp(min=FLOOR))
 
 
@@ -82,15 +82,17 @@ def _present_tokens(state: Tensor, vocabulary: int) -> Tensor:
     return present.scatter_(1, columns, True)[:, :vocabulary]
 
 
-def truncated(logits: Tensor, top_k: int | None, top_p: float | None) -> Tensor:
+def _truncated(step: Step, logits: Tensor) -> Tensor:
     """Keep the k likeliest tokens, and of those the fewest that hold a share p of their weight."""
+    top_k, top_p = step.run.settings.top_k, step.run.settings.top_p
     vocabulary = logits.shape[-1]
     if top_k is None and top_p in (None, 1):
         return logits
     best = logits.topk(min(top_k or vocabulary, vocabulary)).values
     lowest_kept = best[..., -1:]
     if top_p is not None and top_p < 1:
-        too_little = best.softmax(-1).cumsum(-1)[..., :-1] < top_p
+        total = (logits if step.model.top_p_first else best).logsumexp(-1, keepdim=True)
+        too_little = (best - total).exp().cumsum(-1)[..., :-1] < top_p
         lowest_kept = best.gather(-1, too_little.sum(-1, keepdim=True))
     return logits.masked_fill(logits < lowest_kept, -math.inf)
 

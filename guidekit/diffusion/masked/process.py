@@ -116,7 +116,7 @@ class Masked(Process):
         # A row opens as many masks as bring it to the schedule. Remasking adds to that.
         staying = max(step.free_count, 1) - opened_next
         due = (masks.sum(-1) - staying).clamp(min=1 if self.order.eager else 0)
-        reached = step.free.cumsum(-1) <= schedule.block_at(index).stop
+        reached = step.free & (step.free.cumsum(-1) <= schedule.block_at(index).stop)
 
         progress = index / step.steps
         if self.order_sets_the_pace:
@@ -130,6 +130,7 @@ class Masked(Process):
             progress=progress,
             level=_level(opened, step.shape),
             next_level=_level(opened_next, step.shape),
+            reached=reached,
             due=due,
             eligible=masks & reached & (due > 0)[:, None],
         )

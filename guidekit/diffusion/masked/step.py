@@ -5,11 +5,21 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from guidekit.hooks.step import Step
+from guidekit.models.prediction import Prediction
+
+_FURTHER_DRAW = -1  # noise by which neither the order nor another plugin has chosen
 
 
 class MaskedStep(Step):
+    reached: Tensor  # (rows, length), the free places up to the end of the block in hand
     eligible: Tensor  # (rows, length), the masks that an order chooses from
     due: Tensor  # (rows,), how many of them the schedule opens in this step
+
+    def open(self, masks: Tensor, state: Tensor, prediction: Prediction) -> Tensor:
+        """The state with tokens drawn at these (rows, length) masks, as the loop draws its own."""
+        changing = masks.gather(1, self.places)
+        further = self.replace(x_t=state, eligible=masks, changing=changing, due=masks.sum(-1))
+        return further.redraw(prediction, _FURTHER_DRAW)
 
 
 @dataclass(frozen=True)

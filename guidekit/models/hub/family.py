@@ -24,6 +24,7 @@ class Family(Plugin):
     fallback: ClassVar[bool] = False  # it yields to any other family that claims a network
     shift = 0  # the logits for place i stand at place i − shift
     ranks_after_temperature: ClassVar[bool] = False  # orders see what was drawn from
+    top_p_first: ClassVar[bool] = False  # top-p comes before top-k, unlike in `transformers`
     pads: ClassVar[bool] = True  # the network honours an attention mask
     line_breaks: ClassVar[bool] = True  # a text that is no chat answer may hold them
     end_texts: ClassVar[tuple[str, ...]] = ()  # a chat answer is cut at these

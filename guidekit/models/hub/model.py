@@ -55,6 +55,7 @@ class HubModel(MaskedModel):
         self.layers = len(network.blocks)
         # An adapter is sampled as guidekit's own models are, whatever its base.
         self.ranks_after_temperature = family.ranks_after_temperature and not self.label_slots
+        self.top_p_first = family.top_p_first and not self.label_slots
         self._files_digest = _files_digest(source.repository)
         self.attention, self.reads_masks = family.attention, family.attention != "causal"
         self.has_cache = self.left_to_right and family.cache and start_caching(network)

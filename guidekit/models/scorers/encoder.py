@@ -9,7 +9,12 @@ import torch
 from torch.nn.functional import normalize
 
 from guidekit.models.scorers.windows import batches, even_windows
-from guidekit.models.storage.pretrained import load_pretrained, scorer_digest, token_limit
+from guidekit.models.storage.pretrained import (
+    folder_digest,
+    load_pretrained,
+    scorer_digest,
+    token_limit,
+)
 from guidekit.support.devices import pick_device
 from guidekit.support.files import PathLike
 
@@ -25,7 +30,9 @@ class TextEncoder:
     @cached_property
     def digest(self) -> str:
         """Tells this encoder's vectors from any other's."""
-        return scorer_digest(self._network, self._tokenizer, self._limit)
+        return scorer_digest(
+            self._network, self._tokenizer, self._limit, folder_digest(self._tokenizer)
+        )
 
     @torch.no_grad()
     def embed(self, texts: Sequence[str]) -> np.ndarray:

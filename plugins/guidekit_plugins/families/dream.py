@@ -17,6 +17,7 @@ class Dream(Decoder):
     revision = 2
     shift = 1
     ranks_after_temperature = True
+    top_p_first = True
     own_code_reports = False
 
     @classmethod

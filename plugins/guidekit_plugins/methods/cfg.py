@@ -12,17 +12,13 @@ class CFG(Guidance):
 
     name = "cfg"
     processes = ("continuous", "masked")
-    scale: float | None = option(
-        None, "0 is u, 1 is c; 3, or 1.5 on logits", by_process={"masked": 2}
+    scale: float = option(
+        3.0, "0 is u, 1 is c", by_process={"masked": 2}, by_option={"space=logits": 1.5}
     )
     negative: str | None = option(None, "a context that u sees, in place of none")
     space: Literal["x0", "logits"] = option("x0", "what is mixed; one and the same if masked")
     rescale: float = option(0.0, "share of the way back to c's deviation", low=0, high=1)
     memory: Literal["guided", "own", "none"] = option("guided", "u's self-conditioning")
-
-    def validate(self) -> None:
-        if self.scale is None:
-            self.scale = 3.0 if self.space == "x0" else 1.5  # mixed logits break down sooner
 
     def start(self, run: Run) -> None:
         if self.rescale and run.process != "continuous":
@@ -31,7 +27,7 @@ class CFG(Guidance):
             raise GuidekitError("negative is a context, which a continuous model cannot read")
 
     def branches(self, step: Step) -> dict[str, Branch]:
-        s = step.scale(self.scale or 0)
+        s = step.scale(self.scale)
         if s == 1:
             return {}  # the loop makes the plain conditional prediction
         if s == 0 and not self.rescale:
@@ -42,7 +38,7 @@ class CFG(Guidance):
     def combine(self, step: Step, predictions: dict[str, Prediction]) -> Prediction:
         if "c" not in predictions:
             return predictions["u"]
-        c, u, s = predictions["c"], predictions["u"], step.scale(self.scale or 0)
+        c, u, s = predictions["c"], predictions["u"], step.scale(self.scale)
         if self.space == "logits":
             guided = c.with_logits(u.logits + s * (c.logits - u.logits))
         else:

@@ -10,7 +10,7 @@ class Unconditional(Guidance):
     processes = ("continuous", "masked")
 
     def start(self, run: Run) -> None:
-        run.withhold_label()
+        run.withhold_label(in_all_branches=True)
 
     def branches(self) -> dict[str, Branch]:
         return {"u": Branch(None)}
