@@ -1,23 +1,24 @@
-"""What guidekit is timed against: the original study's way, and a loop with no hooks."""
+"""What guidekit is timed against: the usual way to run each kind of model."""
 
-from itertools import pairwise
+import math
+from collections.abc import Callable
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from guidekit.diffusion.continuous.update import ddim
-from guidekit.diffusion.process import Places
-from guidekit.hooks import noise
-from guidekit.hooks.run import Run
+from guidekit.benchmark.by_hand import ByHand
+from guidekit.models.codec import MASK, Context
 from guidekit.models.continuous.denoiser import Architecture
 from guidekit.models.continuous.gaussian import noised, sqrt
-from guidekit.models.model import Query
-from guidekit.sampling.plan import Plan
+from guidekit.models.hub.model import HubModel
+from guidekit.models.masked.model import MaskedModel
+from guidekit.support.devices import autocast
 
 
 class Plain(nn.Module):
-    """A stock encoder in eager fp32, with every text padded to the full length."""
+    """The 2022 study's way: a stock encoder in eager fp32, with texts padded to the full length."""
 
     def __init__(self, shape: Architecture, vocabulary: int, labels: int, length: int) -> None:
         super().__init__()
@@ -27,10 +28,8 @@ class Plain(nn.Module):
         self.encoder = nn.TransformerEncoder(layer, shape.layers, enable_nested_tensor=False)
         self.table = nn.Embedding(vocabulary, shape.embedding)
         self.positions = nn.Parameter(torch.randn(length, shape.width))
-        self.up, self.down = (
-            nn.Linear(shape.embedding, shape.width),
-            nn.Linear(shape.width, shape.embedding),
-        )
+        self.up = nn.Linear(shape.embedding, shape.width)
+        self.down = nn.Linear(shape.width, shape.embedding)
         self.condition = nn.Linear(labels + 1, shape.width)
         self.optimiser = torch.optim.AdamW(self.parameters(), 1e-4)
 
@@ -39,7 +38,6 @@ class Plain(nn.Module):
         return self.down(self.encoder(self.up(x_t) + self.positions + condition[:, None]))
 
     def train_step(self, tokens: Tensor, labels: Tensor) -> None:
-        tokens = nn.functional.pad(tokens, (0, len(self.positions) - tokens.shape[1]))
         x0, time = self.table(tokens), torch.rand(len(tokens), device=tokens.device)
         error = self(noised(x0, sqrt(time), torch.randn_like(x0)), time, labels) - x0
         rounding = cross_entropy((x0 @ self.table.weight.T).flatten(0, 1), tokens.flatten())
@@ -61,23 +59,46 @@ class Plain(nn.Module):
 
 
 @torch.no_grad()
-def by_hand(run: Run, plans: list[Plan], scale: float) -> Tensor:
-    """What the loop does under `cfg`, with no plugin, hook or check."""
-    model, settings = run.model, run.settings
-    keys = noise.row_keys(settings.seed, [plan.index for plan in plans], 1, model.device)
-    shape = (len(plans[0].tokens), model.embeddings.shape[1])
-    targets = torch.tensor([plan.target for plan in plans], device=model.device)
-    both = torch.stack([targets, torch.zeros_like(targets)])
-    x = noise.normal(keys, noise.key(0, "start"), shape)
-    x0 = torch.zeros_like(x)
-    index = torch.arange(shape[0], device=model.device).expand(len(plans), -1)
-    places = Places(index, index >= 0, list(range(len(plans))))
-    for number, (now, after) in enumerate(pairwise(run.levels)):
-        query = Query(
-            x, now, places, both, [], [x0, x0], temperature=run.temperature, bf16=run.bf16
+def usual_masked(job: ByHand) -> Tensor:
+    """`cfg` by confidence: a doubled batch, and logits and float64 Gumbel noise at every place."""
+    model, texts, length = cast(MaskedModel, job.model), job.texts, job.length
+    labels = torch.cat([job.labels, torch.zeros_like(job.labels)])
+    masks = torch.full((2 * texts, length), MASK, device=model.device)
+    tokens, _, starts = model.inputs(masks, job.shown + job.hidden, [length] * len(masks))
+    start = int(starts[0])  # the texts share one context
+    text = tokens.view(2, texts, -1)[..., start : start + length]
+    every_place = torch.ones_like(tokens).nonzero().T
+
+    for _ in range(length):
+        with autocast(model.device, job.run.bf16):
+            both = model.network(tokens, None, labels, *every_place)
+        c, u = both.view(2, texts, tokens.shape[1], -1)
+        logits = u + job.scale * (c - u)
+        gumbel = -(-torch.rand_like(logits, dtype=torch.float64).log()).log()
+        noisy = logits.double() + job.run.temperature * gumbel
+        drawn = noisy.masked_fill_(model.banned, -math.inf).argmax(-1, keepdim=True)
+        confidence = logits.softmax(-1).gather(-1, drawn)[:, start : start + length, 0]
+        place = confidence.where(text[0] == model.network.mask_id, -1).argmax(-1, keepdim=True)
+        text[:] = text[0].scatter(1, place, drawn[..., 0].gather(1, start + place))
+    return text[0]
+
+
+def generator(model: HubModel, context: str) -> Callable[..., Tensor]:
+    """`generate` on a stock copy of the network, with the prompts that guidekit gives it."""
+    origin, device = model.origin, model.device
+    network = origin.family.load_network(origin.source, model.embeddings.dtype).to(device)
+    network.generation_config = type(network.generation_config)(
+        do_sample=True, eos_token_id=sorted(model.end_tokens), pad_token_id=min(model.end_tokens)
+    )
+    heads = [model.frame(Context(context, hidden)).head for hidden in (False, True)]
+
+    def generate(texts: int, length: int, **settings: Any) -> Tensor:
+        prompt, negative = (torch.tensor([head] * texts, device=device) for head in heads)
+        settings |= {"min_new_tokens": length, "max_new_tokens": length}
+        mask = torch.ones_like(prompt)
+        made = network.generate(
+            prompt, attention_mask=mask, negative_prompt_ids=negative, **settings
         )
-        c, u = model.predict(query)
-        x0 = u.x0 + scale * (c.x0 - u.x0)
-        move = ddim(x, c.with_x0(x0), now, after, settings.eta or 0)
-        x = move.mean + move.deviation * noise.normal(keys, noise.key(number, "move"), shape)
-    return model.nearest(x0)
+        return made[:, -length:]
+
+    return generate

@@ -5,16 +5,18 @@ import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from guidekit.benchmark import continuous, losses, training, untrained
+from guidekit.benchmark import losses, sampling, training, untrained
 from guidekit.benchmark import scaling as whole_commands
-from guidekit.benchmark.subject import Subject
+from guidekit.benchmark.sampling import Others
 from guidekit.benchmark.timing import Figures
 from guidekit.models.continuous.denoiser import Architecture
 from guidekit.models.continuous.model import ContinuousModel
-from guidekit.models.loading import load_model, speed_up
+from guidekit.models.hub.model import HubModel
+from guidekit.models.loading import load_model, read_model, speed_up
 from guidekit.plugin.options import Options, option
 from guidekit.support import devices
 from guidekit.support.errors import GuidekitError
@@ -62,34 +64,39 @@ def bench(
     given_texts = losses.read_texts(texts) if texts else None
     # A GPU compiles a preset unasked, as training does, and a model only when asked.
     compile = devices.should_compile(place, compile or (None if model is None else False))
+    speed_ups = {"compile": compile, "cuda_graphs": cuda_graphs}
 
-    growth: Callable[[], Figures]
     with tempfile.TemporaryDirectory() as scratch:
         if model is None:
             about = {"preset": preset or "small"}
-            options = {"compile": compile, "cuda_graphs": cuda_graphs}
-            sections = _of_a_preset(about["preset"], options, precisions, device, seconds)
-            growth = partial(whole_commands.growth, device)
+            sections = _of_a_preset(about["preset"], speed_ups, precisions, device, seconds)
+            commands = partial(whole_commands.whole_pipeline, device)
         else:
-            about = {"model": str(model)}
+            about, name = {"model": str(model)}, scratch if model == _RANDOM else str(model)
             if model == _RANDOM:
                 untrained.write_modernbert(Path(scratch))
-            folder = scratch if model == _RANDOM else str(model)
-            subject = Subject(folder, family, trust_remote_code, device, precisions)
-            subject.speed_up(compile, cuda_graphs)
-            sections = {"sampling": partial(subject.sampling, seconds)}
-            if precisions and model != _RANDOM:
-                sections["validation_loss"] = partial(subject.validation_loss, given_texts)
-            if "int8" in precisions and subject.takes_an_adapter:
-                sections["adapter_training"] = partial(subject.adapter_training, seconds)
-            growth = subject.growth
+            source: dict[str, Any] = {"family": family, "trust_remote_code": trust_remote_code}
+            loaded = {
+                each: _sped_up(
+                    load_model(name, device=device, precision=each, **source), **speed_ups
+                )
+                for each in ("auto", *precisions)
+            }
+            main = loaded.pop("auto")
+            stock = partial(read_model, name, place, main.embeddings.dtype, **source)
+            sections = _of_a_model(main, loaded, stock, given_texts, seconds)
+            if model == _RANDOM:
+                sections.pop("validation_loss", None)
+            flags = ["--model", name, "--device", device, *(["--family", family] if family else [])]
+            flags += ["--trust-remote-code"] if trust_remote_code else []
+            commands = partial(whole_commands.sampling_alone, main, flags)
 
         sections["memory"] = lambda: {"peak_megabytes": _peak_bytes(place) / 2**20}
         if scaling:
             sections["over_importing_torch"] = whole_commands.start_up
-            sections["at_ten_times_the_size"] = growth
+            sections["at_ten_times_the_size"] = partial(whole_commands.growth, commands)
         if quality:
-            sections["by_steps"] = lambda: continuous.by_steps(load_model(device=device))
+            sections["by_steps"] = lambda: sampling.by_steps(load_model(device=device))
         return {"run": _machine(place) | about | {"compiled": compile}} | _measured(sections)
 
 
@@ -103,32 +110,52 @@ def _other_precisions(device: torch.device, asked: str) -> list[str]:
     return sorted(wanted - {devices.sampling_precision(device, "auto")})
 
 
+def _sped_up(model: Any, *, compile: bool, cuda_graphs: bool) -> Any:
+    if cuda_graphs:
+        model.use_cuda_graphs()
+    elif compile and not model.int8:
+        model.compile()
+    return model
+
+
 def _of_a_preset(
-    preset: str, options: dict[str, bool], precisions: list[str], device: str, seconds: float
+    preset: str, speed_ups: dict[str, bool], precisions: list[str], device: str, seconds: float
 ) -> Sections:
-    overrides = {"training": options}
+    overrides = {"training": speed_ups}
     recipe = presets.merged("bench", Architecture, presets.preset_sections(preset), overrides)
-    bundled = load_model(device=device)
+    bundled, fill = load_model(device=device), preset not in presets.FIXED_BATCHES
 
     def untrained_in(precision: str) -> ContinuousModel:
         model = untrained.continuous_model(recipe, bundled)
         model.network.to(bundled.device).eval().requires_grad_(False)
         speed_up(model, int8=precision == "int8")
-        if options["compile"] and not model.int8:
-            model.compile()
-        if options["cuda_graphs"]:
-            model.use_cuda_graphs()
-        return model
+        return _sped_up(model, **speed_ups)
 
-    def sampling() -> Figures:
-        others = {name: untrained_in(name) for name in precisions}
-        return continuous.measure(untrained_in("auto"), others, seconds)
-
-    fill = preset not in presets.FIXED_BATCHES
     return {
-        "training": lambda: training.measure(recipe, bundled, device, seconds, fill=fill),
-        "sampling": sampling,
+        "training": lambda: training.continuous(recipe, bundled, seconds, fill=fill),
+        "sampling": lambda: sampling.continuous(
+            untrained_in("auto"), {name: untrained_in(name) for name in precisions}, seconds
+        ),
     }
+
+
+def _of_a_model(
+    model: Any, others: Others, stock: Callable[[], Any], texts: list[str] | None, seconds: float
+) -> Sections:
+    if model.left_to_right:
+        if texts:
+            raise GuidekitError(f"--texts is for models that see the whole text, not {model.name}")
+        measure = sampling.causal if model.attention == "causal" else sampling.block_causal
+        return {"sampling": partial(measure, model, others, seconds)}
+
+    sections: Sections = {"sampling": lambda: sampling.masked(model, stock(), others, seconds)}
+    if isinstance(model, ContinuousModel):
+        sections["sampling"] = partial(sampling.continuous, model, others, seconds)
+    if others:
+        sections["validation_loss"] = partial(losses.measure, model, others, texts)
+    if "int8" in others and type(model) is HubModel:  # a pretrained network as it came
+        sections["adapter_training"] = partial(training.adapter, model, seconds)
+    return sections
 
 
 def _machine(device: torch.device) -> Figures:
@@ -152,6 +179,5 @@ def _peak_bytes(device: torch.device) -> int:
         return torch.cuda.max_memory_allocated(device)
     import resource  # not on Windows
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

@@ -28,14 +28,11 @@ def read_texts(file: PathLike) -> list[str]:
     return texts
 
 
-def sampled_texts(device: str) -> list[str]:
-    """Sentences from the bundled model, for a user who gives none."""
-    samples = sample(guidance=(), n=64, unit="sentence", steps=16, device=device)
-    return [made.text for made in samples]
-
-
-def measure(model: Model, others: Mapping[str, Model], texts: Sequence[str]) -> Figures:
+def measure(model: Model, others: Mapping[str, Model], texts: Sequence[str] | None) -> Figures:
     """Nats a token with no label, and the rise in each other precision, with its standard error."""
+    if texts is None:
+        samples = sample(guidance=(), n=64, unit="sentence", steps=16, device=str(model.device))
+        texts = [made.text for made in samples]
     batches = _by_length(model, texts)
     sizes = torch.tensor([batch.shape[1] for batch in batches for _ in batch])
     reference = _text_losses(model, batches, uses_bf16(model.device, "auto"))
@@ -67,7 +64,6 @@ def _text_losses(model: Model, batches: list[Tensor], bf16: bool) -> Tensor:
         no_label = torch.zeros(len(tokens), len(model.labels), device=model.device)
         random = Randomness(model.device, number)
         with autocast(model.device, bf16):
-            sums.append(
-                PROCESSES[model.process].loss(model, tokens, no_label, random, config).sum(-1)
-            )
+            losses = PROCESSES[model.process].loss(model, tokens, no_label, random, config)
+        sums.append(losses.sum(-1))
     return torch.cat(sums).cpu()

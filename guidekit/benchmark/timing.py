@@ -1,9 +1,7 @@
 """Time work fairly on a machine whose speed wanders."""
 
-import math
 import time
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +9,14 @@ import torch
 Figures = dict[str, Any]
 Work = Callable[[], float]  # does a piece of work, and returns its size
 _TURN = 0.05  # least seconds of a turn, so that a GPU has work queued
+
+
+def sized(size: float, function: Callable[..., object], *inputs: Any, **options: Any) -> Work:
+    def work() -> float:
+        function(*inputs, **options)
+        return size
+
+    return work
 
 
 def rates(
@@ -35,32 +41,24 @@ def rates(
     return {name: done[name] / spent[name] for name in works}
 
 
-def ceiling(device: torch.device, bf16: bool, seconds: float) -> Work:
+def ceiling(device: torch.device, precision: str, seconds: float) -> Work:
     """The fastest of several large matrix products. Its size is its operations."""
-    dtype = torch.bfloat16 if bf16 else torch.float32
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
     works: dict[str, Work] = {}
     for size in (1024, 2048) if device.type == "cpu" else (4096, 8192):
         a, b, out = torch.randn(3, size, size, device=device, dtype=dtype)
-        works |= {f"{size} {n}": partial(_product, a, x, out) for n, x in enumerate((b, b.T))}
+        works[f"{size}"] = sized(2 * size**3, torch.mm, a, b, out=out)
+        works[f"{size}, transposed"] = sized(2 * size**3, torch.mm, a, b.T, out=out)
     speed = rates(works, seconds / len(works) / 2, device)
     return works[max(speed, key=speed.__getitem__)]
 
 
-def against(speed: Mapping[str, float], each: float, bf16: bool) -> Figures:
-    """The rate of `ours` beside those of `ceiling` and `plain`. A token takes `each` operations."""
+def against_the_ceiling(speed: Mapping[str, float], flops_per_token: float) -> Figures:
     return {
-        "precision": "bf16" if bf16 else "fp32",
         "ceiling_gflops": speed["ceiling"] / 1e9,
-        "tokens_per_second": speed["ours"],
-        "mflop_per_token": float(each) / 1e6,
-        "share_of_ceiling": float(speed["ours"] * each / speed["ceiling"]),
-        "times_the_baseline": speed["ours"] / speed["plain"],
+        "mflop_per_token": flops_per_token / 1e6,
+        "share_of_ceiling": speed["ours"] * flops_per_token / speed["ceiling"],
     }
-
-
-def _product(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> float:
-    torch.mm(a, b, out=out)
-    return 2 * math.prod(a.shape) * b.shape[1]
 
 
 def _now(device: torch.device) -> float:

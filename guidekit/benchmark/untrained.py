@@ -18,6 +18,7 @@ def continuous_model(recipe: Recipe, bundled: Model) -> ContinuousModel:
     """A model of a preset's size, with the bundled one's labels and lengths."""
     labels = bundled.labels
     network = Denoiser(recipe.model, recipe.data.vocabulary, len(labels), recipe.data.max_length)
+    network.table.requires_grad_(not recipe.training.freeze_embeddings)
     return ContinuousModel("bench", network, bundled.tokenizer, labels, bundled.statistics, True)
 
 

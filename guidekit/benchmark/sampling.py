@@ -1,0 +1,162 @@
+"""Sampling from each kind of model, against the usual way to sample from it.
+
+`others` holds the same model in other precisions, by their names.
+"""
+
+from collections.abc import Callable, Mapping
+from copy import copy
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from guidekit.benchmark import baselines, flops, timing
+from guidekit.benchmark.by_hand import ByHand
+from guidekit.benchmark.timing import Figures, Work, sized
+from guidekit.evaluation.evaluate import evaluate
+from guidekit.models.continuous.model import ContinuousModel
+from guidekit.models.hub.model import HubModel
+from guidekit.models.masked.model import MaskedModel
+from guidekit.models.model import Model
+from guidekit.sampling.batch import run_batch
+from guidekit.sampling.plan import plans
+from guidekit.sampling.sample import sample
+from guidekit.support.devices import sampling_precision
+
+CONTEXT = "I am furious with them, and they know it."  # 11 tokens
+Others = Mapping[str, Model]
+
+
+def continuous(model: ContinuousModel, others: Others, seconds: float) -> Figures:
+    device, vocabulary, steps = model.device, len(model.embeddings), 2
+    rows = 64 if device.type == "cpu" else 1024
+    story, sentence = min(58, model.max_length), min(12, model.max_length)
+    plain = baselines.Plain(model.network.shape, vocabulary, len(model.labels), model.max_length)
+    labels = torch.rand(rows, len(model.labels), device=device)
+    loop = partial(_loop, model=model, n=rows, length=story, steps=steps, scale=3)
+    works = {
+        "ours": loop(),
+        "conditional": loop(scale=1),
+        "plain": sized(rows * story * steps, plain.to(device).eval().sample, labels, steps),
+        "sentences": loop(length=sentence),
+        "ceiling": timing.ceiling(device, sampling_precision(device, "auto"), seconds),
+    }
+    works |= {name: loop(model=other, precision=name) for name, other in others.items()}
+    speed = timing.rates(works, 2 * seconds, device)
+
+    short = partial(loop, n=64, length=sentence)
+    return _against_the_baseline(model, speed, others) | {
+        **timing.against_the_ceiling(speed, flops.guided(model.network.shape, vocabulary, story)),
+        "times_the_baseline_on_sentences": speed["sentences"] / sentence / (speed["plain"] / story),
+        "cfg_over_conditioning": speed["conditional"] / speed["ours"],
+        "hooks_over_hand_written": _slowdown(short(), short(ByHand.continuous), 3 * seconds, model),
+    }
+
+
+def masked(model: MaskedModel, stock: MaskedModel, others: Others, seconds: float) -> Figures:
+    """`stock` is the model with torch's own layers."""
+    settings = {"context": CONTEXT, "scale": 2, "temperature": 0.7, "order": "confidence"}
+
+    def works(n: int, length: int) -> dict[str, Work]:
+        whole = partial(_whole, n=n, length=length, steps=length, **settings)
+        plain = _loop(baselines.usual_masked, model=stock, n=n, length=length, **settings)
+        return _in_each_precision(whole, model, others) | {"plain": plain}
+
+    # On a CPU one run can take a minute, so a short one warms it up.
+    on_cpu = model.device.type == "cpu"
+    warm_ups = works(1, 4).values() if on_cpu else None
+    speed = timing.rates(works(8 if on_cpu else 256, 16), seconds, model.device, warm_ups)
+
+    # With so little work, the hooks' share is at its largest.
+    short = partial(_loop, model=model, n=1, length=4, steps=4, **settings)
+    hooks = _slowdown(short(), short(ByHand.masked), 2 * seconds, model)
+    return _against_the_baseline(model, speed, others) | {"hooks_over_hand_written": hooks}
+
+
+def causal(model: HubModel, others: Others, seconds: float) -> Figures:
+    """The baseline is `generate`, on the network as `transformers` loads it."""
+    generate = baselines.generator(model, CONTEXT)
+    settings = {"temperature": 0.7, "top_k": 50, "top_p": 1.0}
+
+    def works(length: int) -> dict[str, Work]:
+        ours = partial(_from_the_left, length=length, guidance=(), **settings)
+        theirs = partial(sized, 8 * length, generate, 8, length, **settings)
+        return _in_each_precision(ours, model, others) | {
+            "plain": theirs(),
+            "cfg": ours(model=model, guidance="cfg", scale=2),
+            "guidance_scale": theirs(guidance_scale=2.0),
+            "long": ours(model=model, length=10 * length),
+        }
+
+    speed = timing.rates(works(32), seconds, model.device, works(2).values())
+    return _against_the_baseline(model, speed, others) | {
+        "cfg_times_the_baseline": speed["cfg"] / speed["guidance_scale"],
+        "time_at_ten_times_the_length": 10 * speed["ours"] / speed["long"],
+    }
+
+
+def block_causal(model: HubModel, others: Others, seconds: float) -> Figures:
+    """The baseline is the same sampler with no cache."""
+    uncached = copy(model)
+    uncached.has_cache = False
+
+    def works(length: int) -> dict[str, Work]:
+        ours = partial(_from_the_left, length=length, scale=2)
+        return _in_each_precision(ours, model, others) | {"plain": ours(model=uncached)}
+
+    speed = timing.rates(works(32), seconds, model.device, works(2).values())
+    return _against_the_baseline(model, speed, others)
+
+
+def by_steps(model: Model) -> Figures:
+    """The gain from fewer steps than the original's 200, beside what it does to the texts."""
+    figures, seconds = {}, []
+    for steps in (200, 64, 32, 16, 8):
+        started = perf_counter()
+        samples = list(sample(model=model, schedule="stepped", n=128, steps=steps))
+        seconds.append(perf_counter() - started)
+        scores = evaluate(samples, device=str(model.device))
+        figures[f"{steps}_steps_gain"] = seconds[0] / seconds[-1]
+        figures |= {f"{steps}_steps_{name}": scores[name] for name in scores["intervals"]}
+    return figures
+
+
+def _whole(**arguments: Any) -> Work:
+    """All of `sample`. Its size is its tokens."""
+    return sized(arguments["n"] * arguments["length"], lambda: list(sample(**arguments)))
+
+
+def _from_the_left(length: int, **arguments: Any) -> Work:
+    return _whole(n=8, context=CONTEXT, length=length, min_length=length, **arguments)
+
+
+def _loop(other_loop: Callable[[ByHand], object] | None = None, **arguments: Any) -> Work:
+    """One batch, planned beforehand. Its size is its tokens, for each step if it is continuous."""
+    samples = sample(**arguments)
+    batch = list(plans(samples.sampler, samples.requests))
+    steps = arguments["steps"] if samples.run.process == "continuous" else 1
+    size = len(batch) * arguments["length"] * steps
+    if other_loop:
+        return sized(size, other_loop, ByHand(samples.run, batch, arguments["scale"]))
+    return sized(size, run_batch, samples.sampler, batch)
+
+
+def _in_each_precision(work: partial[Work], model: Model, others: Others) -> dict[str, Work]:
+    rounded = {name: work(model=other, precision=name) for name, other in others.items()}
+    return {"ours": work(model=model)} | rounded
+
+
+def _slowdown(ours: Work, by_hand: Work, seconds: float, model: Model) -> float:
+    """These two are nearly equal, so they alternate with nothing between them."""
+    speed = timing.rates({"hooks": ours, "by hand": by_hand}, seconds, model.device)
+    return speed["by hand"] / speed["hooks"]
+
+
+def _against_the_baseline(model: Model, speed: Mapping[str, float], others: Others) -> Figures:
+    return {
+        "precision": sampling_precision(model.device, "auto"),
+        "tokens_per_second": speed["ours"],
+        "times_the_baseline": speed["ours"] / speed["plain"],
+        **{f"times_the_baseline_in_{name}": speed[name] / speed["plain"] for name in others},
+    }
