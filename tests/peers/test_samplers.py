@@ -25,7 +25,7 @@ from peers.seeded import write_network
 RECORDED = json.loads((Path(__file__).parent / "recorded.json").read_text())
 TOKENS = 2400  # drawn for each comparison of frequencies
 MOST_DEVIATIONS = 4.5
-GREEDY = {"mdlm": {"order": "left"}}
+GREEDY = {"dream": {}, "mdlm": {"order": "left"}}
 
 
 @pytest.fixture(scope="module")
