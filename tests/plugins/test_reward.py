@@ -84,9 +84,9 @@ def test_a_method_can_steer_away_by_a_judge_of_its_own(networks, scorers):
 def test_continuous_candidates_are_read_at_their_own_level(exact, monkeypatch):
     levels, predict = [], exact.predict
 
-    def noting(query):
-        levels.append(query.level)
-        return predict(query)
+    def noting(queries, decoding):
+        levels.append(queries[0].level)
+        return predict(queries, decoding)
 
     monkeypatch.setattr(exact, "predict", noting)
     samples = guidekit.sample(model=exact, guidance="reward:k=2", judge=wins, n=1, steps=2)
