@@ -10,9 +10,8 @@ from guidekit.cli import flags
 @click.option("--process", metavar="continuous|masked", help="continuous unless given.")
 @click.option("--preset", metavar="tiny|small|base|paper", help="small unless given.")
 @flags.config
-@click.option(
-    "--init", metavar="builtin|stories|DIR|HUB_ID", help="Fine-tune it, or fit it an adapter."
-)
+@click.option("--init", metavar="NAME|DIR|HUB_ID", help="Fine-tune it, or fit it an adapter.")
+@click.option("--block", type=int, metavar="N", help="On a causal network: tokens in a block, 4.")
 @flags.network
 @flags.plugin
 @click.option("--freeze-embeddings", is_flag=True, help="Keep the table, for an ensemble.")

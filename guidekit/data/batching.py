@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from guidekit.data.corpus import Split
+from guidekit.models.statistics import UNITS
 from guidekit.support.memory import from_host
 
 
@@ -15,17 +16,25 @@ class Batches:
     """An endless order of batches that depends only on the seed, so a position is one number.
 
     `weights` says how often each row appears in an epoch, on average. `size` gives the most rows
-    in a batch of a given length.
+    in a batch of a given length. `with_units` adds a column for each unit to the labels.
     """
 
     def __init__(
-        self, split: Split, weights: np.ndarray, size: Callable[[int], int], device: torch.device
+        self,
+        split: Split,
+        weights: np.ndarray,
+        size: Callable[[int], int],
+        device: torch.device,
+        with_units: bool = False,
     ) -> None:
         self.split, self.weights, self.size, self.device = split, weights, size, device
+        labels = split.labels
+        if with_units:
+            is_unit = split.units[:, None] == np.arange(len(UNITS))
+            labels = np.hstack([labels, is_unit], dtype=labels.dtype)
         # A CPU goes on reading the mapped files, and a GPU gets its copy once.
         self._tokens, self._starts, self._labels = (
-            torch.from_numpy(array).to(device)
-            for array in (split.tokens, split.starts, split.labels)
+            torch.from_numpy(array).to(device) for array in (split.tokens, split.starts, labels)
         )
 
     def epoch(self, seed: int, number: int) -> list[np.ndarray]:

@@ -136,6 +136,9 @@ class Run:
         """The length that was asked for, or that of a real text of at least `least` tokens."""
         if self.settings.length:
             return self.settings.length
+        if self.model.left_to_right and self.unit:  # it ends its texts by itself
+            least += self.model.usual_length(self.unit) - 1
+            return min(max(least, self.settings.min_length or 0), self.model.max_length)
         least = max(least, self.settings.min_length or 0)
         if self.unit is None:
             return min(max(least, self.model.default_length), self.model.max_length)

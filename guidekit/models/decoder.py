@@ -41,6 +41,7 @@ class Decoding:
     bf16: bool = False
     block: int | None = None
     skip_layers: tuple[int, ...] = ()
+    unit: str | None = None
 
 
 class Decoder(ABC):

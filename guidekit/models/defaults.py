@@ -12,6 +12,8 @@ _METHOD_TABLES = ("methods", "methods_with_context")
 class _Stored(Options):
     order: str | None = None
     temperature: float | None = option(None, "", low=0, high=100)
+    top_p: float | None = option(None, "", low=0, high=1)
+    min_length: int | None = option(None, "", low=0)
     presence_penalty: float | None = option(None, "", low=0, high=100)
     tokens_per_step: float | None = option(None, "", low=1, high=1024)
 

@@ -3,7 +3,8 @@
 import torch
 
 from guidekit.models.continuous.model import ContinuousModel
-from guidekit.models.hub.adapter import AdapterModel, StoredAdapter, load_base
+from guidekit.models.hub.adapter import AdapterModel
+from guidekit.models.hub.adapter_loading import StoredAdapter, load_base
 from guidekit.models.hub.families import open_network, unsupported_by_name
 from guidekit.models.hub.model import HubModel
 from guidekit.models.layers.linear import use_int8, use_onednn
@@ -71,7 +72,7 @@ def read_model(
     elif kind == AdapterModel.kind:
         stored, registry = StoredAdapter.read(repository), as_registry(plugins)
         model = load_base(stored.base, str(name), place, dtype, trust_remote_code, registry)
-        model.restore(stored)
+        stored.fold_into(model)
     else:
         own = OwnMaskedModel if kind == OwnMaskedModel.kind else ContinuousModel
         formats.check_header(config, own.kind, repository.folder / CONFIG)

@@ -32,6 +32,7 @@ class Model(ABC):
     process: str  # the name of its kind of diffusion
     attention = "bidirectional"  # or "block-causal", or "causal"
     reads_masks = False
+    reads_unit = False  # whether a condition is followed by a column for each of `UNITS`
     pads = False  # whether texts of different lengths can share a call of the network
     banned: Tensor  # discrete: a (vocabulary,) mask of the tokens that a text never holds
     max_length: int
@@ -140,6 +141,9 @@ class Model(ABC):
             return (self.codec.hidden_frame if context.hidden else self.codec.frame)(context.text)
 
         return lru_cache(maxsize=4096)(frame)
+
+    def usual_length(self, unit: str | None) -> int:
+        return self.default_length if unit is None else self.statistics[unit].length_at(0.5)
 
     def first_block(self, context: str, given: int, block: int | None) -> int:
         """The free places in a first block that the context or `given` tokens share, or else 0."""

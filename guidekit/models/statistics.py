@@ -24,6 +24,11 @@ class UnitStatistics:
     counts: dict[str, int]
     targets: dict[str, list[dict[str, float]]]
 
+    def length_at(self, share: float) -> int:
+        """The length that this share of the texts keeps to."""
+        texts_up_to = np.cumsum(self.lengths)
+        return int(np.searchsorted(texts_up_to, share * texts_up_to[-1]))
+
 
 def summarise(
     lengths: np.ndarray, vectors: np.ndarray, units: np.ndarray, labels: list[str]

@@ -41,6 +41,8 @@ class Decoders:
     def _decoder(self, network: Network) -> Decoder:
         if network not in self._open:
             run = self._run
-            decoding = Decoding(run.temperature, run.bf16, run.settings.block, network.skip_layers)
+            decoding = Decoding(
+                run.temperature, run.bf16, run.settings.block, network.skip_layers, run.unit
+            )
             self._open[network] = network.model.decoder(decoding)
         return self._open[network]

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-import numpy as np
 import torch
 
 from guidekit.diffusion.continuous.update import UpdateRule
@@ -86,7 +85,7 @@ def start_sampler(
         ),
     )
     process = PROCESSES[model.process](run)
-    length = settings.length or _usual_length(model, run.unit)
+    length = settings.length or model.usual_length(run.unit)
     run.levels = process.levels(Shape(length, length))
     if settings.cuda_graphs:
         model.use_cuda_graphs()
@@ -113,13 +112,6 @@ def _check_lengths(settings: Settings, model: Model) -> None:
         raise GuidekitError(f"length is over the model's limit of {model.max_length:,} tokens")
     if (settings.min_length or 0) > (settings.length or math.inf):
         raise GuidekitError("min_length is over length; lower --min-length, or raise --length")
-
-
-def _usual_length(model: Model, unit: str | None) -> int:
-    if unit is None:
-        return model.default_length
-    texts_up_to = np.cumsum(model.statistics[unit].lengths)
-    return int(np.searchsorted(texts_up_to, texts_up_to[-1] / 2))
 
 
 def check_process(plugin: Plugin, model: Model) -> None:

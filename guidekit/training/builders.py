@@ -11,7 +11,8 @@ from guidekit.data.corpus import Corpus
 from guidekit.data.preparing import CorpusOptions
 from guidekit.models.continuous.denoiser import Architecture, ConditionedShape, Denoiser
 from guidekit.models.continuous.model import ContinuousModel
-from guidekit.models.hub.adapter import AdapterModel, AdapterShape, StoredAdapter
+from guidekit.models.hub.adapter import AdapterModel
+from guidekit.models.hub.adapter_loading import StoredAdapter
 from guidekit.models.masked.denoiser import MaskedDenoiser, OwnMaskedModel
 from guidekit.models.model import Model
 from guidekit.models.statistics import UnitStatistics, summarise
@@ -32,8 +33,8 @@ class Builder(ABC):
 
     kind: ClassVar[str]
     process: ClassVar[str]
-    shape_class: ClassVar[type[Options]]
-    unused: ClassVar[tuple[str, ...]] = ()
+    shape_class: type[Options]
+    unused: tuple[str, ...] = ()
 
     @property
     @abstractmethod
@@ -144,8 +145,12 @@ class AdapterBuilder(Builder):
 
     kind = AdapterModel.kind
     process = "masked"
-    shape_class = AdapterShape
     unused = (*_CONTINUOUS_ONLY, "dropout", "compile")
+
+    def __post_init__(self) -> None:
+        self.shape_class = self.base.shape_class
+        if self.base.left_to_right:
+            self.unused += ("focus", "infill")
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -155,7 +160,8 @@ class AdapterBuilder(Builder):
         """The base fixes the network, so a preset gives only the length of the run."""
         training = presets.preset_sections(name).get("training", {}) if name else {}
         length = {key: value for key, value in training.items() if key in _LENGTH_OF_A_RUN}
-        return presets.stacked(presets.ADAPTER, {"training": length})
+        by_blocks = presets.BLOCK_ADAPTER if self.base.left_to_right else {}
+        return presets.stacked(presets.ADAPTER, by_blocks, {"training": length})
 
     def inherited(self) -> presets.Sections:
         return {"model": self.stored.shape.values()} if self.stored else {}
@@ -165,8 +171,8 @@ class AdapterBuilder(Builder):
 
     @torch.no_grad()
     def build(self, recipe: presets.Recipe, corpus: Corpus, max_length: int, fresh: bool) -> Model:
-        corpus.check_fits(self.base.max_length)
         self.base.attach(recipe.model, corpus.labels, _statistics(corpus))
+        corpus.check_fits(self.base.max_length)
         self.base.tuned_defaults = self.defaults
         if self.stored:
             starting.start_from_adapter(self.base, self.stored)

@@ -34,7 +34,7 @@ class DenoiserTask(Task):
         self.model, self.network = model, model.network
         self.corpus, self.recipe = corpus, recipe
         self.config = TrainConfig(**recipe["training"])
-        self.untrained = untrained
+        self.untrained, self.reads_unit = untrained, model.reads_unit
 
     def forward(self, tokens: Tensor, labels: Tensor, random: Randomness) -> Tensor:
         return PROCESSES[self.model.process].loss(self.model, tokens, labels, random, self.config)

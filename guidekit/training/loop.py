@@ -69,8 +69,9 @@ class Trainer:
         if workspace.saved:
             self.state.restore(self.folder)
         train, validation = task.corpus.train, task.corpus.validation
-        self.batches = Batches(train, row_weights(train, config), config.rows, self.device)
-        self.held_out = Batches(validation, np.ones(len(validation)), config.rows, self.device)
+        form = config.rows, self.device, task.reads_unit
+        self.batches = Batches(train, row_weights(train, config), *form)
+        self.held_out = Batches(validation, np.ones(len(validation)), *form)
         self.rank, self.processes = self.accelerator.process_index, self.accelerator.num_processes
         start = self.state.position.batches
         self.order = self.batches.stream(config.seed, start, self.rank, self.processes)

@@ -91,6 +91,7 @@ ADAPTER: Sections = {
         "save_every": 200,
     }
 }
+BLOCK_ADAPTER: Sections = {"training": {"batch_tokens": 256, "learning_rate": 1.5e-3, "focus": 0}}
 
 
 @dataclass(frozen=True)

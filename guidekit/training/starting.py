@@ -8,7 +8,8 @@ from torch.nn.functional import normalize, silu
 
 from guidekit.data.corpus import Corpus
 from guidekit.models.continuous.denoiser import Denoiser
-from guidekit.models.hub.adapter import AdapterModel, StoredAdapter
+from guidekit.models.hub.adapter import AdapterModel
+from guidekit.models.hub.adapter_loading import StoredAdapter
 from guidekit.models.layers.lora import trained_weights
 from guidekit.models.masked.denoiser import MaskedDenoiser
 from guidekit.models.storage.pretrained import load_pretrained
@@ -89,7 +90,7 @@ def start_from_adapter(model: AdapterModel, stored: StoredAdapter) -> None:
     """The same for an adapter. A new label starts as it does in a new adapter."""
     new = trained_weights(model.network)
     weights = {name: value for name, value in stored.weights.items() if _VOTES not in name}
-    for name in ("label_input.shifts", "label_input.tokens"):
+    for name in ("label_input.shifts", "label_input.output_shifts", "label_input.tokens"):
         if name in weights and len(weights[name]) == len(stored.labels):
             weights[name] = _carried_over(new[name], model.labels, weights[name], stored.labels)
     check_shapes(new, weights, stored.folder)

@@ -20,6 +20,7 @@ class Task(nn.Module, ABC):
     network: nn.Module
     corpus: Corpus
     recipe: dict[str, Any]
+    reads_unit = False  # whether its labels are followed by a column for each unit
 
     @abstractmethod
     def forward(self, tokens: Tensor, labels: Tensor, random: Randomness) -> Tensor:

@@ -13,7 +13,8 @@ from guidekit.data.options import ReadOptions
 from guidekit.data.reading import Sources
 from guidekit.models.continuous.model import ContinuousModel
 from guidekit.models.defaults import read_defaults
-from guidekit.models.hub.adapter import AdapterModel, StoredAdapter, load_base
+from guidekit.models.hub.adapter import AdapterModel
+from guidekit.models.hub.adapter_loading import StoredAdapter, load_base, new_base
 from guidekit.models.hub.families import open_network
 from guidekit.models.loading import load_model, open_model_repository
 from guidekit.models.model import Model
@@ -43,6 +44,7 @@ def train(
     preset: str | None = None,
     config: PathLike | Mapping[str, Any] | None = None,
     init: PathLike | None = None,
+    block: int | None = None,
     family: Spec | None = None,
     trust_remote_code: bool = False,
     plugins: PluginFiles = (),
@@ -58,7 +60,8 @@ def train(
     """Train on labelled files or a prepared corpus. `output` becomes a model folder.
 
     `config` overrides the preset, which is `small` unless given. With `init`, the run starts from
-    that model: guidekit's own is fine-tuned, and a Hugging Face network gets an adapter. A resumed
+    that model: guidekit's own is fine-tuned, and a Hugging Face network gets an adapter, which
+    on a causal network writes `block` tokens at a time. A resumed
     run keeps its recipe, but for the `[training]` options that are given again.
     """
     reading = ReadOptions.take_all(reader_options, "train")
@@ -70,7 +73,9 @@ def train(
     if process is not None and process not in _FROM_SCRATCH:
         raise GuidekitError(f"no process {brief(process)}; processes: {listing(_FROM_SCRATCH)}")
     sections, where = presets.config_sections(config)
-    sections = presets.stacked(sections, {"training": flags})
+    sections = presets.stacked(
+        sections, {"training": flags, "model": {} if block is None else {"block": block}}
+    )
 
     with open_workspace(output, DenoiserTask.kind, resume, device) as workspace:
         asked = workspace.arguments(
@@ -170,7 +175,7 @@ def _builder_from(
     repository = open_model_repository(init)
     if "format_version" not in repository.config:
         origin = open_network(repository, family, trust, registry)
-        return AdapterBuilder(AdapterModel.load(origin, _CPU, dtype))
+        return AdapterBuilder(new_base(origin, _CPU, dtype))
     if repository.config.get("kind") == AdapterModel.kind:
         stored = StoredAdapter.read(repository)
         base = load_base(stored.base, init, _CPU, dtype, trust, registry)
@@ -204,6 +209,11 @@ def _check_fit(builder: Builder, asked: Mapping[str, Any], where: str, flag: str
         raise GuidekitError(f"{flag} cannot change the process, which is {builder.process}")
     if asked["family"] is not None and not isinstance(builder, AdapterBuilder):
         raise GuidekitError("--family is for a Hugging Face network, given as --init")
+    if (
+        "block" in asked["config"].get("model", {})
+        and "block" not in builder.shape_class.describe()
+    ):
+        raise GuidekitError("--block is for a causal network, given as --init")
     for name, value in asked["config"].get("training", {}).items():
         if name in builder.unused and value:
             raise GuidekitError(f"{where} [training]: {name} does nothing for this kind of model")

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from guidekit.diffusion.discrete import drawing
 from guidekit.diffusion.masked import order as ordering
+from guidekit.diffusion.masked.block_objective import block_loss
 from guidekit.diffusion.masked.objective import unmasking_loss
 from guidekit.diffusion.masked.pace import Pace, pace
 from guidekit.diffusion.masked.refusals import check_layout, check_settings
@@ -22,6 +23,7 @@ from guidekit.diffusion.randomness import Randomness
 from guidekit.hooks.run import Run
 from guidekit.hooks.step import Shape, Step
 from guidekit.models.codec import MASK
+from guidekit.models.hub.block_adapter import BlockAdapterModel
 from guidekit.models.level import Level
 from guidekit.models.prediction import Prediction
 
@@ -221,6 +223,8 @@ class Masked(Process):
     def loss(
         cls, model: Any, tokens: Tensor, labels: Tensor, random: Randomness, config: LossOptions
     ) -> Tensor:
+        if isinstance(model, BlockAdapterModel):
+            return block_loss(model, tokens, labels, random, config)
         return unmasking_loss(model, tokens, labels, random, config)
 
 

@@ -1,29 +1,21 @@
 """A frozen pretrained network with a trained adapter, which teaches it labels."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from guidekit.models.codec import Context
-from guidekit.models.defaults import read_defaults
-from guidekit.models.hub.families import open_network
 from guidekit.models.hub.model import HubModel
 from guidekit.models.hub.votes import LabelVotes
-from guidekit.models.layers.lora import add_lora, merge_lora, trained_weights
+from guidekit.models.layers.lora import add_lora, trained_weights
 from guidekit.models.masked.denoiser import TRAINED_DEFAULTS
-from guidekit.models.statistics import UnitStatistics, read_statistics, stored_statistics
-from guidekit.models.storage.folder import read_labels, save_folder
-from guidekit.models.storage.repository import Repository, open_repository
-from guidekit.models.storage.weights import CONFIG, WEIGHTS, check_shapes, digest_of, load_weights
+from guidekit.models.statistics import UnitStatistics, stored_statistics
+from guidekit.models.storage.folder import save_folder
 from guidekit.plugin.options import Options, option
-from guidekit.plugin.registry import Registry
 from guidekit.support.devices import send
-from guidekit.support.errors import GuidekitError
-from guidekit.support.formats import check_header, parsing
 
 # The label's weights count this many times, which is as if they had that much more learning rate.
 _LABEL_GAIN = 5.0
@@ -47,7 +39,7 @@ class LabelInput(nn.Module):
         self.tokens = nn.Parameter(torch.zeros(labels, width))
         self.blank = nn.Parameter(torch.zeros(width))
 
-    def forward(self, embeddings: Tensor, condition: Tensor) -> Tensor:
+    def forward(self, embeddings: Tensor, condition: Tensor, tokens: Tensor) -> Tensor:
         centred = condition - condition.mean(-1, keepdim=True)
         shift = _LABEL_GAIN * centred @ self.shifts
         has_label = condition.sum(-1, keepdim=True)
@@ -57,54 +49,18 @@ class LabelInput(nn.Module):
         return mixed.to(embeddings.dtype)
 
 
-@dataclass(frozen=True)
-class StoredAdapter:
-    """What an adapter's folder holds: only what was trained, and the name of its base."""
-
-    name: str
-    folder: Path
-    base: dict[str, str]
-    shape: AdapterShape
-    labels: list[str]
-    statistics: dict[str, UnitStatistics]
-    defaults: dict[str, dict[str, Any]]
-    weights: dict[str, Tensor]
-
-    @classmethod
-    def read(cls, repository: Repository) -> Self:
-        folder = repository.require(WEIGHTS)
-        header = check_header(repository.config, AdapterModel.kind, folder / CONFIG)
-        with parsing(folder / CONFIG):
-            base = {key: str(header["base"][key]) for key in ("name", "revision", "family")}
-            architecture = {"votes": False, **header["architecture"]}
-            shape = AdapterShape.create(architecture, str(folder / CONFIG))
-            labels = read_labels(header)
-            statistics = read_statistics(header["statistics"], labels, header["max_length"])
-            defaults = read_defaults(header.get("defaults", {}), str(folder / CONFIG))
-        weights = load_weights(folder)
-        return cls(repository.name, folder, base, shape, labels, statistics, defaults, weights)
-
-
 class AdapterModel(HubModel):
     """`load` gives the base alone, with a place for the label. `attach` adds the adapter."""
 
     kind = "adapter"
     label_slots = 1
-    shape: AdapterShape
+    shape_class: type[Options] = AdapterShape
+    shape: Any
     base_record: dict[str, Any]
     tuned_defaults: Mapping[str, dict[str, Any]] = {}
 
-    def restore(self, stored: StoredAdapter) -> None:
-        """Fold a trained adapter into the base, for sampling."""
-        self.attach(stored.shape, stored.labels, stored.statistics)
-        check_shapes(self.own_weights(), stored.weights, stored.folder)
-        self.network.load_state_dict(stored.weights, strict=False)
-        merge_lora(self.network.base)
-        self.name, self.tuned_defaults = stored.name, stored.defaults
-        self.digest = digest_of(stored.weights, stored.base["revision"])
-
     def attach(
-        self, shape: AdapterShape, labels: list[str], statistics: Mapping[str, UnitStatistics]
+        self, shape: Any, labels: list[str], statistics: Mapping[str, UnitStatistics]
     ) -> None:
         """Freeze the base, and add an adapter that has learned nothing yet."""
         repository = self.origin.source.repository
@@ -120,20 +76,25 @@ class AdapterModel(HubModel):
         layers = [
             name
             for name, module in self.network.base.named_modules()
-            if isinstance(module, nn.Linear) and module in in_blocks
+            if _is_linear(module) and module in in_blocks
         ]
         add_lora(self.network.base, layers, shape.rank)
+        self._add_label_modules()
 
+    def _add_label_modules(self) -> None:
         table = self.embeddings
-        label_input = LabelInput(len(labels), table.shape[1], self.codec.slot).to(table.device)
-        # A label's token starts as the word for it, so the network knows something of it at once.
-        for place, label in enumerate(labels):
-            word = self.tokenizer.encode(" " + label).ids or [self.codec.mask_id]
-            label_input.tokens.data[place] = table[word].float().mean(0) / _LABEL_GAIN
+        label_input = LabelInput(len(self.labels), table.shape[1], self.codec.slot).to(table.device)
+        label_input.tokens.data[:] = self._label_words() / _LABEL_GAIN
         label_input.blank.data[:] = table.mean(0, dtype=torch.float32) / _LABEL_GAIN
         self.network.label_input = label_input
-        if shape.votes:
-            self.network.label_votes = LabelVotes(len(labels), self.x0_size).to(table.device)
+        if self.shape.votes:
+            self.network.label_votes = LabelVotes(len(self.labels), self.x0_size).to(table.device)
+
+    def _label_words(self) -> Tensor:
+        """A label's token starts as the word for it, which the network knows already."""
+        words = [self.tokenizer.encode(" " + label).ids for label in self.labels]
+        table = self.embeddings
+        return torch.stack([table[word or [self.codec.mask_id]].float().mean(0) for word in words])
 
     def fitted_weights(self) -> dict[str, Tensor]:
         """The adapter's tensors that get no gradient, by name."""
@@ -180,24 +141,6 @@ class AdapterModel(HubModel):
         save_folder(folder, self.kind, header, self.own_weights(), card)
 
 
-def load_base(
-    record: Mapping[str, str],
-    owner: str,
-    device: torch.device,
-    dtype: torch.dtype,
-    trust_remote_code: bool,
-    registry: Registry,
-) -> AdapterModel:
-    """The base that an adapter names: a folder by its full path, or a commit on the hub."""
-    name, revision = record["name"], record["revision"]
-    try:
-        repository = open_repository(
-            name if Path(name).is_absolute() else f"{name}@{revision}", "model"
-        )
-        origin = open_network(repository, record["family"], trust_remote_code, registry)
-        base = AdapterModel.load(origin, device, dtype)
-    except GuidekitError as error:
-        raise GuidekitError(f"{owner} needs its base network: {error}") from None
-    if base.digest != revision:
-        raise GuidekitError(f"{owner} was trained on other weights than {name} holds now")
-    return base
+def _is_linear(module: nn.Module) -> bool:
+    """GPT-2 and its kin have a linear layer of their own."""
+    return isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"

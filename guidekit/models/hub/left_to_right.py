@@ -20,6 +20,7 @@ from guidekit.models.hub.prefixes import Line, best_parents
 from guidekit.models.masked.rows import Row, Rows, served
 from guidekit.models.model import Model
 from guidekit.models.prediction import Prediction
+from guidekit.models.statistics import UNITS
 from guidekit.support.devices import autocast, send
 from guidekit.support.errors import GuidekitError
 
@@ -68,11 +69,19 @@ class LeftToRightDecoder(Decoder):
                 starts,
                 cache,
                 self._block,
-                rows.conditions[send([one.rows[0].number for one in inputs], device)],
+                self._condition(rows, inputs),
                 (send(sources, device), send(places, device)),
                 self._decoding.skip_layers,
             )
         return rows.predictions([(entries, logits)], self._model.x0_size)
+
+    def _condition(self, rows: Rows, inputs: list[_Input]) -> Tensor:
+        device = self._model.device
+        labels = rows.conditions[send([one.rows[0].number for one in inputs], device)]
+        if not self._model.reads_unit:
+            return labels
+        unit = send([[unit == self._decoding.unit for unit in UNITS]] * len(labels), device)
+        return torch.cat([labels, unit], -1)
 
     def _distinct_inputs(self, rows: Rows) -> list[_Input]:
         """Rows with one line are run once, so a context that many share is encoded once."""
@@ -131,7 +140,7 @@ def _logits(
     positions = first + torch.arange(new, device=device)
     arguments = (condition, rows, places + network.family.shift, skip_layers)
 
-    if cache is None and network.family.attention == "causal":  # it makes its own mask
+    if cache is None and network.attention == "causal":  # it makes its own mask
         return network(tokens, positions < end, *arguments).float()
 
     seen = _block_ends(positions, offset, block).minimum(end)

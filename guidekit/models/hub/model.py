@@ -40,6 +40,7 @@ class HubModel(MaskedModel):
     network: HubNetwork
     codec: HubCodec
     label_slots = 0
+    causal_codec: type[HubCodec] = CausalCodec
 
     def __init__(self, origin: NetworkSource, base: Any, codec: HubCodec) -> None:
         source, family = origin.source, origin.family
@@ -64,13 +65,8 @@ class HubModel(MaskedModel):
     def load(cls, origin: NetworkSource, device: torch.device, dtype: torch.dtype) -> Self:
         """The tokenizer comes first, so that a network with no mask is never downloaded."""
         source, family = origin.source, origin.family
-        if cls.label_slots and family.attention != "bidirectional":
-            raise GuidekitError(
-                f"{source.name} is a {family.attention} model, "
-                "and guidekit trains adapters only for networks that see the whole text"
-            )
         try:
-            codec_class = CausalCodec if family.attention == "causal" else HubCodec
+            codec_class = cls.causal_codec if family.attention == "causal" else HubCodec
             codec = codec_class(family.load_tokenizer(source), source, family, cls.label_slots)
             return cls(origin, family.load_network(source, dtype).to(device), codec)
         except Exception as error:  # a family is a plugin, and a config can hold anything

@@ -24,7 +24,8 @@ class HubNetwork(MaskedNetwork):
         self.family = family
         self.mask_id = mask_id
         self.pads = family.pads
-        self.label_input: nn.Module | None = None
+        self.attention: str = family.attention
+        self.label_input: Any = None
         self.label_votes: LabelVotes | None = None
 
     def train(self, mode: bool = True) -> "HubNetwork":
@@ -58,14 +59,22 @@ class HubNetwork(MaskedNetwork):
         wanted = _WantedPlaces(tokens.shape, rows, places)
 
         def add_label(_: nn.Module, inputs: Any, embeddings: Tensor) -> Tensor:
-            assert self.label_input is not None
-            return self.label_input(embeddings, condition)
+            return self.label_input(embeddings, condition, tokens)
+
+        def shift_last_state(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+            return inputs[0] + self.label_input.output_shift(condition)[:, None].to(inputs[0])
+
+        # An adapter's own tokens are negative, and it has their embeddings.
+        ids = tokens if self.label_input is None else tokens.clamp(min=0)
+        head = self.family.output_layer(self.base)
 
         with ExitStack() as hooks:
             for layer in self.family.late_layers(self.base):
                 hooks.enter_context(layer.register_forward_pre_hook(wanted.narrow))
                 hooks.enter_context(layer.register_forward_hook(wanted.widen))
-            if isinstance(head := self.family.output_layer(self.base), nn.Linear):
+            if head is not None and hasattr(self.label_input, "output_shift"):
+                hooks.enter_context(head.register_forward_pre_hook(shift_last_state))
+            if isinstance(head, nn.Linear):
                 hooks.enter_context(head.register_forward_pre_hook(wanted.narrow))
             if attention is None and type(self.base).__module__.startswith("transformers.models."):
                 hooks.enter_context(self.base.register_forward_pre_hook(_no_mask, with_kwargs=True))
@@ -78,9 +87,9 @@ class HubNetwork(MaskedNetwork):
                 attention = torch.ones_like(tokens, dtype=torch.bool)
             with plugin_errors(f"the network does not run as a {self.family.name} model"):
                 if positions is None:
-                    logits = self.family.logits(self.base, tokens, attention)
+                    logits = self.family.logits(self.base, ids, attention)
                 else:
-                    logits = self.family.block_logits(self.base, tokens, positions, attention)
+                    logits = self.family.block_logits(self.base, ids, positions, attention)
         return logits[0] if head in wanted.narrowed else logits[rows, places]
 
 

@@ -1,5 +1,6 @@
 """Low-rank adapters (LoRA, Hu et al., 2106.09685) on a frozen network, through peft."""
 
+import warnings
 from collections.abc import Iterable, Mapping
 
 from torch import Tensor, nn
@@ -11,7 +12,9 @@ def add_lora(network: nn.Module, layers: Iterable[str], rank: int) -> None:
 
     network.requires_grad_(False)
     config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=list(layers))
-    inject_adapter_in_model(config, network)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it for GPT-2's layers
+        inject_adapter_in_model(config, network)
     for weight in trained_weights(network).values():
         weight.data = weight.data.float()  # small updates would vanish in a bf16 network's dtype
 
