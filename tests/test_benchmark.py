@@ -9,12 +9,22 @@ import pytest
 import torch
 
 import guidekit
-from guidekit.benchmark import baselines, flops, losses, scaling, timing, training
-from guidekit.benchmark.by_hand import ByHand
+from guidekit.benchmark import (
+    baselines,
+    by_hand,
+    flops,
+    losses,
+    sampling,
+    scaling,
+    timing,
+    training,
+)
+from guidekit.benchmark.by_hand import Job
 from guidekit.models.continuous.denoiser import Architecture
 from guidekit.sampling.plan import plans
 from guidekit.support.devices import has_onednn
 from guidekit.training import presets
+from guidekit_plugins.families.qwen import Qwen
 from stand_ins import SIZES, tokenizer
 
 RATES = {"ours": 600, "plain": 200, "ceiling": 6e9, "conditional": 900, "sentences": 1200}
@@ -70,13 +80,13 @@ def test_a_training_step_counts_three_passes_and_its_share_of_a_first():
 
 @pytest.mark.parametrize(
     ("loop", "temperature"),
-    [(ByHand.continuous, 0.7), (ByHand.masked, 0.7), (baselines.usual_masked, 0)],
+    [(by_hand.continuous, 0.7), (by_hand.masked, 0.7), (baselines.usual_masked, 0)],
 )
 def test_the_other_loops_write_the_texts_of_sample(bundled, networks, loop, temperature):
     masked = {"model": networks.bert, "context": "The pan.", "order": "confidence"}
-    options = {"model": bundled} if loop is ByHand.continuous else masked
+    options = {"model": bundled} if loop is by_hand.continuous else masked
     samples = guidekit.sample(n=3, length=6, steps=6, scale=2, temperature=temperature, **options)
-    job = ByHand(samples.run, list(plans(samples.sampler, samples.requests)), 2)
+    job = Job(samples.run, list(plans(samples.sampler, samples.requests)), 2)
     assert job.model.decode(loop(job)) == [made.text for made in samples]
 
 
@@ -125,6 +135,24 @@ def test_a_causal_model_is_timed_against_generate(bench, cli, causal):
     Path("a.txt").write_text("The pan.\nThe moon.\n")
     flags = ("--precision", "bf16", "--texts", "a.txt", "--device", "cpu")
     cli.refuses("see the whole text", "bench", "--model", causal, *flags)
+
+
+def test_a_block_causal_baseline_reads_more_tokens_than_the_cache(networks, monkeypatch):
+    monkeypatch.setattr(Qwen, "attention", "block-causal")
+    monkeypatch.setattr(Qwen, "defaults", lambda *_: {"order": "confidence", "block": 8})
+    model, read = guidekit.load_model(networks.qwen, device="cpu"), []
+    table = model.network.base.get_input_embeddings()
+    table.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0].numel()))
+
+    def written_over_read(work):
+        read.clear()
+        return work() / sum(read)
+
+    def rates(works, *_):
+        return {name: written_over_read(work) for name, work in works.items()}
+
+    monkeypatch.setattr(timing, "rates", rates)
+    assert sampling.block_causal(model, {}, 0)["times_the_baseline"] > 2
 
 
 @pytest.mark.skipif(not has_onednn(torch.device("cpu")), reason="no x86 CPU")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from guidekit.benchmark.by_hand import ByHand
+from guidekit.benchmark.by_hand import Job
 from guidekit.models.codec import MASK, Context
 from guidekit.models.continuous.denoiser import Architecture
 from guidekit.models.continuous.gaussian import noised, sqrt
@@ -59,7 +59,7 @@ class Plain(nn.Module):
 
 
 @torch.no_grad()
-def usual_masked(job: ByHand) -> Tensor:
+def usual_masked(job: Job) -> Tensor:
     """`cfg` by confidence: a doubled batch, and logits and float64 Gumbel noise at every place."""
     model, texts, length = cast(MaskedModel, job.model), job.texts, job.length
     labels = torch.cat([job.labels, torch.zeros_like(job.labels)])
@@ -87,8 +87,10 @@ def generator(model: HubModel, context: str) -> Callable[..., Tensor]:
     """`generate` on a stock copy of the network, with the prompts that guidekit gives it."""
     origin, device = model.origin, model.device
     network = origin.family.load_network(origin.source, model.embeddings.dtype).to(device)
-    network.generation_config = type(network.generation_config)(
-        do_sample=True, eos_token_id=sorted(model.end_tokens), pad_token_id=min(model.end_tokens)
+    # The repository's own settings, such as a repetition penalty, would be more work than ours.
+    stock_settings = type(network.generation_config)
+    network.generation_config = stock_settings(
+        do_sample=True, eos_token_id=sorted(model.end_tokens) or None, pad_token_id=0
     )
     heads = [model.frame(Context(context, hidden)).head for hidden in (False, True)]
 

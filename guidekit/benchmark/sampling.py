@@ -11,14 +11,15 @@ from typing import Any
 
 import torch
 
-from guidekit.benchmark import baselines, flops, timing
-from guidekit.benchmark.by_hand import ByHand
+from guidekit.benchmark import baselines, by_hand, flops, timing
+from guidekit.benchmark.by_hand import Job
 from guidekit.benchmark.timing import Figures, Work, sized
 from guidekit.evaluation.evaluate import evaluate
 from guidekit.models.continuous.model import ContinuousModel
 from guidekit.models.hub.model import HubModel
 from guidekit.models.masked.model import MaskedModel
 from guidekit.models.model import Model
+from guidekit.plugin.registry import Registry
 from guidekit.sampling.batch import run_batch
 from guidekit.sampling.plan import plans
 from guidekit.sampling.sample import sample
@@ -50,13 +51,16 @@ def continuous(model: ContinuousModel, others: Others, seconds: float) -> Figure
         **timing.against_the_ceiling(speed, flops.guided(model.network.shape, vocabulary, story)),
         "times_the_baseline_on_sentences": speed["sentences"] / sentence / (speed["plain"] / story),
         "cfg_over_conditioning": speed["conditional"] / speed["ours"],
-        "hooks_over_hand_written": _slowdown(short(), short(ByHand.continuous), 3 * seconds, model),
+        "hooks_over_hand_written": _slowdown(
+            short(), short(by_hand.continuous), 3 * seconds, model
+        ),
     }
 
 
 def masked(model: MaskedModel, stock: MaskedModel, others: Others, seconds: float) -> Figures:
     """`stock` is the model with torch's own layers."""
-    settings = {"context": CONTEXT, "scale": 2, "temperature": 0.7, "order": "confidence"}
+    settings: dict[str, Any] = {"context": CONTEXT, "order": "confidence"}
+    settings |= {"scale": 2, "temperature": 0.7}
 
     def works(n: int, length: int) -> dict[str, Work]:
         whole = partial(_whole, n=n, length=length, steps=length, **settings)
@@ -70,7 +74,7 @@ def masked(model: MaskedModel, stock: MaskedModel, others: Others, seconds: floa
 
     # With so little work, the hooks' share is at its largest.
     short = partial(_loop, model=model, n=1, length=4, steps=4, **settings)
-    hooks = _slowdown(short(), short(ByHand.masked), 2 * seconds, model)
+    hooks = _slowdown(short(), short(by_hand.masked), 2 * seconds, model)
     return _against_the_baseline(model, speed, others) | {"hooks_over_hand_written": hooks}
 
 
@@ -123,22 +127,23 @@ def by_steps(model: Model) -> Figures:
 
 
 def _whole(**arguments: Any) -> Work:
-    """All of `sample`. Its size is its tokens."""
-    return sized(arguments["n"] * arguments["length"], lambda: list(sample(**arguments)))
+    """All of `sample` but the search for plugins. Its size is its tokens."""
+    samples = partial(sample, plugins=Registry(), **arguments)
+    return sized(arguments["n"] * arguments["length"], lambda: list(samples()))
 
 
 def _from_the_left(length: int, **arguments: Any) -> Work:
     return _whole(n=8, context=CONTEXT, length=length, min_length=length, **arguments)
 
 
-def _loop(other_loop: Callable[[ByHand], object] | None = None, **arguments: Any) -> Work:
+def _loop(other_loop: Callable[[Job], object] | None = None, /, **arguments: Any) -> Work:
     """One batch, planned beforehand. Its size is its tokens, for each step if it is continuous."""
     samples = sample(**arguments)
     batch = list(plans(samples.sampler, samples.requests))
     steps = arguments["steps"] if samples.run.process == "continuous" else 1
     size = len(batch) * arguments["length"] * steps
     if other_loop:
-        return sized(size, other_loop, ByHand(samples.run, batch, arguments["scale"]))
+        return sized(size, other_loop, Job(samples.run, batch, arguments["scale"]))
     return sized(size, run_batch, samples.sampler, batch)
 
 
@@ -147,9 +152,9 @@ def _in_each_precision(work: partial[Work], model: Model, others: Others) -> dic
     return {"ours": work(model=model)} | rounded
 
 
-def _slowdown(ours: Work, by_hand: Work, seconds: float, model: Model) -> float:
+def _slowdown(ours: Work, bare: Work, seconds: float, model: Model) -> float:
     """These two are nearly equal, so they alternate with nothing between them."""
-    speed = timing.rates({"hooks": ours, "by hand": by_hand}, seconds, model.device)
+    speed = timing.rates({"hooks": ours, "by hand": bare}, seconds, model.device)
     return speed["by hand"] / speed["hooks"]
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import product, repeat
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -45,18 +46,19 @@ def continuous(recipe: Recipe, bundled: Model, seconds: float, *, fill: bool) ->
             fitting = batch_sizing.fitting_tokens(new_model(), memory)
             options |= batch_sizing.gpu_batch_options(recipe.training, [], fitting, 10**9)
 
-        def steps(config: TrainConfig) -> Work:
+        def steps(**changes: Any) -> Work:
+            config = TrainConfig(**options | changes)
             task = DenoiserTask(new_model(), corpus, replace(recipe, training=config).sections())
             return _steps(Trainer(task, config, workspace), task)
 
         precision = "bf16" if recipe.training.uses_bf16(device) else "fp32"
         works = {
-            "ours": steps(TrainConfig(**options)),
+            "ours": steps(),
             "plain": _plain_steps(recipe, len(bundled.labels), device),
             "ceiling": timing.ceiling(device, precision, seconds),
         }
         if recipe.training.compile and has_fast_int8(device):
-            works["int8"] = steps(TrainConfig(**options | {"precision": "int8"}))
+            works["int8"] = steps(precision="int8")
         # A step is long, and steps differ in their lengths and their self-conditioning.
         speed = timing.rates(works, 4 * seconds, device)
 

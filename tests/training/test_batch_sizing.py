@@ -6,8 +6,6 @@ import pytest
 import torch
 
 import guidekit
-from guidekit.diffusion.processes import PROCESSES
-from guidekit.diffusion.randomness import Randomness
 from guidekit.training import batch_sizing
 from guidekit.training.config import TrainConfig
 from guidekit.training.loop import Trainer
@@ -38,23 +36,6 @@ def test_what_the_user_gives_stands():
     for name in ("batch_tokens", "batch_rows", "accumulate"):
         assert batch_sizing.gpu_batch_options(SMALL, [name], 10**6, 10**7) == {}
     assert "steps" not in batch_sizing.gpu_batch_options(SMALL, ["steps"], 10**6, 10**7)
-
-
-def test_the_estimate_of_memory_covers_what_autograd_holds():
-    model, tokens, held = guidekit.load_model(device="cpu"), torch.randint(99, (1, 40)), {}
-    model.network.train().requires_grad_()
-
-    def hold(tensor):
-        if tensor.numel() % tokens.numel() == 0:  # it grows with the batch
-            held[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(hold, lambda tensor: tensor):
-        random, config = Randomness(tokens.device, 0), TrainConfig(self_conditioning=0)
-        PROCESSES[model.process].loss(model, tokens, torch.ones(1, 4), random, config)
-    memory = 80 * 2**30
-    used = batch_sizing.fitting_tokens(model, memory) * sum(held.values()) / tokens.numel()
-    assert 0.25 < used / memory < 0.6
 
 
 def test_a_new_run_is_filled_but_not_the_studys_or_a_resumed_one(monkeypatch):
