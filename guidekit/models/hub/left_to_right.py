@@ -95,6 +95,8 @@ class LeftToRightDecoder(Decoder):
             end = _block_ends(max(positions.values()), offset, self._block)
 
             tokens = np.concatenate([np.array(head, int), states[row.number, : row.length]])[:end]
+            if self._network.family.blocks_span_the_context:  # it was trained on whole blocks only
+                tokens = np.pad(tokens, (0, end - len(tokens)), constant_values=MASK)
             line = Line(self._with_mask_ids(tokens), offset, tuple(labels[row.number]))
             key = row.number if rows.conditions.requires_grad else line.key
             same = inputs.setdefault(key, _Input(line))
