@@ -8,9 +8,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import guidekit
-from guidekit import GuidekitError, testing
+from guidekit import GuidekitError, Source, testing
+from guidekit.models.storage.repository import open_repository
+from guidekit_plugins.families.llada2 import LLaDA2
+from peers.seeded import write_network
 from stand_ins import edit_config
 
 FAMILIES = ["bert", "roberta", "qwen", "dream", "llada", "mdlm"]
@@ -306,20 +310,15 @@ def test_a_pickle_that_would_run_code_is_refused(cli, networks, tmp_path):
 @pytest.mark.parametrize(
     ("name", "config", "message"),
     [
-        ("a", {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "ordinary causal"),
-        ("a", {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"]}, "ordinary causal"),
-        ("a", {"model_type": "llama"}, "ordinary causal"),
-        ("a", {"model_type": "bert", "is_decoder": True}, "ordinary causal"),
-        ("Qwen3-0.6B-diffusion-bd3lm-v0.1", {"model_type": "a2d-qwen3"}, "block-causal"),
-        ("a", {"model_type": "llada2_moe"}, "block-causal"),
-        ("a", {"model_type": "sdar", "architectures": ["SDARForCausalLM"]}, "block-causal"),
+        ("SDAR-4B-tuned", {"model_type": "qwen3"}, "named as a block-causal model"),
+        ("a", {"model_type": "bd3lm", "auto_map": {"AutoModelForMaskedLM": "m.BD3LM"}}, "kuleshov"),
         ("a", {"model_type": "diffusion_gemma"}, "DiffusionGemma"),
         (
             "a",
             {"model_type": "bert", "architectures": ["BertForTokenClassification"]},
-            "no masked model",
+            "no model that guidekit knows",
         ),
-        ("a", {"model_type": "t5", "is_encoder_decoder": True}, "no masked model"),
+        ("a", {"model_type": "t5", "is_encoder_decoder": True}, "no model that guidekit knows"),
     ],
 )
 def test_a_model_that_would_run_wrongly_is_refused_from_its_config_alone(
@@ -350,10 +349,18 @@ def hub(monkeypatch, tmp_path):
     return served
 
 
-def test_a_causal_model_on_the_hub_is_refused_before_its_weights_download(cli, hub, networks):
-    hub["owner/causal"] = networks.qwen2
-    cli.refuses("ordinary causal", "sample", "--model", "owner/causal@v2")
-    assert hub.requests == (("owner/causal", "config.json", "v2"),)
+def test_a_model_on_the_hub_is_refused_before_its_weights_download(cli, hub, networks):
+    hub["owner/sdar-tuned"] = networks.qwen2
+    cli.refuses("name its --family", "sample", "--model", "owner/sdar-tuned@v2")
+    assert hub.requests == (("owner/sdar-tuned", "config.json", "v2"),)
+
+
+def test_weights_that_a_family_converts_come_from_the_hub_too(hub):
+    hub["owner/experts"] = write_network("llada2", Path("m"))
+    source = Source(open_repository("owner/experts", "model"))
+    network = LLaDA2().load_network(source, torch.bfloat16)
+    fused = load_file("m/model.safetensors")["model.layers.0.attention.query_key_value.weight"]
+    assert torch.equal(network.model.layers[0].self_attn.v_proj.weight, fused[-16:].bfloat16())
 
 
 def test_guidekits_own_model_comes_from_one_commit_of_the_hub(cli, hub):
@@ -363,6 +370,7 @@ def test_guidekits_own_model_comes_from_one_commit_of_the_hub(cli, hub):
 
 
 def test_a_model_that_cannot_be_downloaded_is_named(cli, hub):
+    cli.refuses("network of its own", "sample", "--model", "kuleshov-group/bd3lm-owt-block_size4")
     cli.refuses(
         "owner/gone is no folder, and cannot be downloaded", "sample", "--model", "owner/gone"
     )
@@ -386,7 +394,7 @@ def test_a_model_that_cannot_be_downloaded_is_named(cli, hub):
         (("--context", "a", "--contexts", "c.jsonl"), "not both"),
         (("--contexts", "c.jsonl"), "c.jsonl, row 2: the context is too long"),
         (("--mask-last", 12), "leaves no guidance"),
-        (("--family", "bret"), "families: bert, dream"),
+        (("--family", "bret"), "families: bd3lm, bert, causal"),
     ],
 )
 def test_a_mistake_gets_one_line_and_no_text(cli, networks, flags, message):

@@ -18,6 +18,7 @@ CHAT_TEMPLATE = (
     "<|im_start|>w1 {{ messages[0].content }}<|im_end|>"
     "{% if add_generation_prompt %}<|im_start|>w2{% endif %}"
 )
+BLOCK_CAUSAL = ["bd3lm", "sdar", "llada2", "fast-dllm"]
 WIDTH, INNER, LAYERS, HEADS, KEY_WIDTH = 32, 48, 2, 2, 16
 SIZES = {
     "vocab_size": len(TOKENS),
@@ -66,6 +67,8 @@ def write_network(name, folder):
     config, shapes = _LAYOUTS[family]()
     weights = {key: _seeded(key, shape) for key, shape in shapes.items()}
     _silence_special_tokens(weights)
+    if family in BLOCK_CAUSAL:  # sure enough of some tokens to pass a threshold
+        weights["model.norm.weight"] *= 4
 
     folder.mkdir(parents=True)
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
@@ -90,11 +93,13 @@ def _silence_special_tokens(weights):
     for name, weight in weights.items():
         if name.endswith(("decoder.bias", "linear.bias")):
             weight[len(WORDS) :] = -50
-        elif name.endswith(("embed_tokens.weight", "wte.weight")):
+        elif name.endswith(("embed_tokens.weight", "wte.weight", "word_embeddings.weight")):
             weight[:, 0] = 0.3
         elif name.endswith(("lm_head.weight", "transformer.ff_out.weight")):
             weight[len(WORDS) :, 0] = -2000
-        elif name.endswith(("o_proj.weight", "down_proj.weight", "_out.weight")):
+        elif name.endswith(
+            ("o_proj.weight", "down_proj.weight", "_out.weight", "attention.dense.weight")
+        ):
             weight[0] = 0
 
 
@@ -163,6 +168,43 @@ def _llada():
     return config, {f"model.transformer.{name}": shape for name, shape in shapes.items()}
 
 
+def _sdar():
+    config, shapes = _qwen()
+    own = {"model_type": "sdar", "mask_token_id": MASK, "attn_implementation": "flex_attention"}
+    return config | own, shapes
+
+
+def _fast_dllm():
+    config, shapes = _dream()
+    return config | {"model_type": "Fast_dLLM_Qwen", "bd_size": 32}, shapes
+
+
+def _llada2():
+    """Its first layer is dense, and its second has experts."""
+    config = {"model_type": "llada2_moe", "num_key_value_heads": 1, "head_dim": KEY_WIDTH}
+    config |= {"use_bias": False, "rope_theta": 6e5, "first_k_dense_replace": 1}
+    config |= {"num_experts": 8, "num_shared_experts": 1, "moe_intermediate_size": 8}
+    config |= {"num_experts_per_tok": 3, "n_group": 4, "topk_group": 2, "sliding_window": 4}
+    layer = {
+        "input_layernorm.weight": (WIDTH,),
+        "attention.query_key_value.weight": (WIDTH + 2 * KEY_WIDTH, WIDTH),
+        "attention.query_layernorm.weight": (KEY_WIDTH,),
+        "attention.key_layernorm.weight": (KEY_WIDTH,),
+        "attention.dense.weight": (WIDTH, WIDTH),
+        "post_attention_layernorm.weight": (WIDTH,),
+    }
+    table = (len(TOKENS), WIDTH)
+    shapes = {"model.word_embeddings.weight": table, "model.norm.weight": (WIDTH,)}
+    shapes |= {"lm_head.weight": table} | _in_each_layer("model.layers", layer)
+    shapes |= {"model.layers.1.mlp.gate.weight": (8, WIDTH)}
+    shapes |= {"model.layers.1.mlp.gate.expert_bias": (8,)}
+    widths = {"0.mlp": INNER, "1.mlp.shared_experts": 8}
+    for name, width in (widths | {f"1.mlp.experts.{n}": 8 for n in range(8)}).items():
+        shapes |= {f"model.layers.{name}.{x}_proj.weight": (width, WIDTH) for x in ("gate", "up")}
+        shapes |= {f"model.layers.{name}.down_proj.weight": (WIDTH, width)}
+    return SIZES | config, shapes
+
+
 def _bert():
     config = {"model_type": "modernbert", "architectures": ["ModernBertForMaskedLM"]}
     config |= {"cls_token_id": START, "sep_token_id": END, "local_attention": 8}
@@ -194,3 +236,4 @@ def _mdlm():
 
 
 _LAYOUTS = {"bert": _bert, "qwen": _qwen, "dream": _dream, "llada": _llada, "mdlm": _mdlm}
+_LAYOUTS |= {"bd3lm": _qwen, "sdar": _sdar, "llada2": _llada2, "fast-dllm": _fast_dllm}

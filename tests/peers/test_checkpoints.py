@@ -104,43 +104,41 @@ def test_a_class_written_for_transformers_4_gets_its_weights_and_its_buffers(net
     assert all(torch.equal(network.get_parameter(name), stored[name]) for name in stored)
 
 
-BLOCKS, ASKS = "is a block-causal model", "for mdlm, add --family qwen"
-
-
 @pytest.mark.parametrize(
-    ("path", "arguments", "refusal"),
+    ("path", "arguments", "family"),
     [
-        ("a2d/Qwen3-0.6B/bd3lm/alpaca/checkpoint-final", None, BLOCKS),
-        ("a2d/Qwen3-0.6B/mdlm/alpaca/checkpoint-final", None, None),
-        ("bd3lm/a2d/mdlm/alpaca", None, None),
-        ("mdlm/models--dllm-hub--Qwen3-0.6B-diffusion-bd3lm-v0.1/snapshots/abc", None, BLOCKS),
-        ("bd3lm/models--dllm-hub--Qwen3-0.6B-diffusion-mdlm-v0.1/snapshots/abc", None, None),
-        ("mdlm/models--someone--tuned/snapshots/abc", None, ASKS),
-        ("mdlm-or-bd3lm/run", None, ASKS),
-        ("run", None, ASKS),
-        ("mdlm/run", {"block_size": 32}, BLOCKS),
-        ("bd3lm/run", {}, None),
+        ("a2d/Qwen3-0.6B/bd3lm/alpaca/checkpoint-final", None, "bd3lm"),
+        ("a2d/Qwen3-0.6B/mdlm/alpaca/checkpoint-final", None, "qwen"),
+        ("bd3lm/a2d/mdlm/alpaca", None, "qwen"),
+        ("mdlm/models--dllm-hub--Qwen3-0.6B-diffusion-bd3lm-v0.1/snapshots/abc", None, "bd3lm"),
+        ("bd3lm/models--dllm-hub--Qwen3-0.6B-diffusion-mdlm-v0.1/snapshots/abc", None, "qwen"),
+        ("mdlm/models--someone--tuned/snapshots/abc", None, None),
+        ("mdlm-or-bd3lm/run", None, None),
+        ("run", None, None),
+        ("mdlm/run", {"block_size": 32}, "bd3lm"),
+        ("bd3lm/run", {}, "qwen"),
     ],
 )
-def test_twins_are_told_apart(cli, networks, monkeypatch, path, arguments, refusal):
+def test_twins_are_told_apart(cli, networks, monkeypatch, path, arguments, family):
     folder = Path(shutil.copytree(networks.qwen, path))
     (folder / "training_args.bin").write_text("a Git LFS pointer")
     if arguments is not None:
         write_training_arguments(folder, **arguments)
     monkeypatch.chdir(folder)
-    if refusal:
-        cli.refuses(refusal, "sample", "--model", ".")
-    assert guidekit.load_model(".", family="qwen" if refusal else None).family == "qwen"
+    if family:
+        assert guidekit.load_model(".").family == family
+    else:
+        cli.refuses("add --family qwen, and for bd3lm, --family bd3lm", "sample", "--model", ".")
 
 
-def test_training_arguments_are_read_and_never_run(cli, networks):
+def test_training_arguments_are_read_and_never_run(networks):
     class Touch:
         def __reduce__(self):
             return Path.touch, (Path("unpickled"),)
 
     folder = Path(shutil.copytree(networks.qwen, "m"))
     write_training_arguments(folder, hook=Touch(), block_size=32)
-    cli.refuses(BLOCKS, "sample", "--model", folder)
+    assert guidekit.load_model(folder).family == "bd3lm"
     assert not Path("unpickled").exists()
 
 
@@ -190,7 +188,7 @@ def test_an_adapter_keeps_its_own_frame_and_ranking_and_notices_its_bases_files(
     shutil.copytree(networks.dream, "base")
     guidekit.train(write_csv(Path("texts.csv")), "adapter", init="base", steps=1, device="cpu")
     adapter = guidekit.load_model("adapter")
-    assert list(adapter.frame("The moon").before) == [adapter.codec.mask_id]
+    assert list(adapter.codec.frame("The moon").before) == [adapter.codec.mask_id]
     assert not adapter.ranks_after_temperature
 
     edit_config(Path("base"), rms_norm_eps=0.1)

@@ -1,12 +1,13 @@
 """Compare the tensors that a checkpoint stores with the network that was loaded from it."""
 
 from collections.abc import Mapping
-from pathlib import Path
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from guidekit.models.storage.repository import Repository
 from guidekit.support.files import read_json
 
 # In the order in which `transformers` looks for them.
@@ -19,14 +20,15 @@ _WEIGHT_FILES = (
 _PLAIN_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
-def stored_tensors(folder: Path) -> dict[str, Tensor]:
-    """The folder's tensors by name, with their dtypes and shapes but no data."""
+def stored_tensors(repository: Repository, device: str = "meta") -> dict[str, Tensor]:
+    """Its tensors by name. On the `meta` device they have dtypes and shapes, but no data."""
     from transformers.modeling_utils import load_state_dict
 
-    files = [name for name in _WEIGHT_FILES if (folder / name).is_file()][:1]
+    files = list(islice(filter(repository.has, _WEIGHT_FILES), 1))
     if files and files[0].endswith(".json"):
-        files = sorted(set(read_json(folder / files[0])["weight_map"].values()))
-    shards = [load_state_dict(str(folder / file), map_location="meta") for file in files]
+        files = sorted(set(read_json(repository.folder / files[0])["weight_map"].values()))
+    folder = repository.require(*files or _WEIGHT_FILES[:1])
+    shards = [load_state_dict(str(folder / file), map_location=device) for file in files]
     return {name: tensor for shard in shards for name, tensor in shard.items()}
 
 

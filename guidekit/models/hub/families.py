@@ -10,10 +10,10 @@ from guidekit.models.storage.repository import Repository
 from guidekit.plugin.registry import Registry, Spec
 from guidekit.support.errors import GuidekitError, listing
 
-_BLOCK_CAUSAL = "a block-causal model, which sees only the blocks to its left"
+_BLOCK_CAUSAL_NAMES = re.compile(r"bd3-?lm|llada2\.\d|(?<![a-z])sdar|fast.?dllm.?v2")
 # Networks that would load and write nonsense, by a pattern in their name or type.
 _UNSUPPORTED = {
-    r"bd3-?lm|llada2(\.\d|1?_?moe)|(?<![a-z])sdar|fast.?dllm.?v2": _BLOCK_CAUSAL,
+    r"bd3lm-(owt|lm1b)|type=bd3lm": "kuleshov-group's BD3LM, which has a network of its own",
     r"diffusion.?gemma": "DiffusionGemma, which denoises random tokens and has no mask",
 }
 
@@ -52,11 +52,13 @@ def _claiming_family(source: Source, registry: Registry) -> str:
     for name in claiming:
         if registry.origins[families[name]] != "guidekit":
             return name
+    family = min(claiming, key=lambda name: families[name].fallback, default=None)
+    if family and families[family].attention == "block-causal":
+        return family
     if refusal := unsupported_by_name(source.name, *_clues(source)):
         raise refusal
-    if claiming:
-        family = min(claiming, key=lambda name: families[name].fallback)
-        _check_that_it_sees_the_whole_text(source, family)
+    if family:
+        _check_that_it_is_not_block_causal(source, family)
         return family
     kind = source.architecture or source.model_type or "network of no stated type"
     raise GuidekitError(
@@ -65,22 +67,24 @@ def _claiming_family(source: Source, registry: Registry) -> str:
     )
 
 
-def _check_that_it_sees_the_whole_text(source: Source, family: str) -> None:
-    """dllm's block-causal decoders have the configs of their bidirectional twins."""
-    block_causal = source.is_block_causal()
-    if block_causal:
-        raise _refusal(source.name, _BLOCK_CAUSAL)
-    if block_causal is None:
+def _check_that_it_is_not_block_causal(source: Source, family: str) -> None:
+    """Such a network can have the config of its bidirectional twin, or of the causal original."""
+    if source.is_block_causal() is None:
         raise GuidekitError(
-            f"nothing in {source.name} tells whether it was trained as mdlm, which sees the whole "
-            f"text, or as bd3lm, which guidekit does not run; for mdlm, add --family {family}"
+            f"nothing in {source.name} tells whether it was trained as mdlm or as bd3lm; "
+            f"for mdlm, add --family {family}, and for bd3lm, --family bd3lm"
+        )
+    if _BLOCK_CAUSAL_NAMES.search(" ".join(_clues(source)).lower()):
+        raise GuidekitError(
+            f"{source.name} is named as a block-causal model, but its files are those of the "
+            f"family {family}; name its --family"
         )
 
 
 def _clues(source: Source) -> list[str]:
     saved_as = PurePath(str(source.config.get("_name_or_path", ""))).name
-    return [source.model_type, source.architecture, saved_as, source.own_name]
+    return [f"type={source.model_type}", source.architecture, saved_as, source.own_name]
 
 
 def _refusal(name: str, what: str) -> GuidekitError:
-    return GuidekitError(f"{name} is {what}; guidekit runs masked models that see the whole text")
+    return GuidekitError(f"{name} is {what}; guidekit does not run it")

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from guidekit.support.errors import GuidekitError, listing, out_of_memory, reaso
 from guidekit.support.files import read_json
 
 _log = logging.getLogger(__name__)
+_Weights = dict[str, torch.Tensor]
 
 # The first of these that a repository's `auto_map` lists is the class with the output layer.
 _AUTO_CLASSES = ("AutoModelForMaskedLM", "AutoModel", "AutoModelForCausalLM")
@@ -72,6 +73,10 @@ class Source:
         """Whether it is one of dllm's decoders, and was trained with `right_shift_logits`."""
         return training_clues.is_shifted(self.repository)
 
+    def trained_block(self) -> int | None:
+        """The size of the blocks on which dllm's `bd3lm` trained it, if that is known."""
+        return training_clues.trained_block(self.repository)
+
     def doubt(self, cause: str, remedy: str) -> None:
         """Refuse a network that would likely run wrongly. If its family was given, only warn."""
         if not self.family_is_given:
@@ -83,18 +88,28 @@ class Source:
         return Source(open_repository(name, "model"))
 
     def load_network(
-        self, cls: Any, dtype: torch.dtype, *, check: bool = True, **options: Any
+        self,
+        cls: Any,
+        dtype: torch.dtype,
+        *,
+        check: bool = True,
+        convert: Callable[[_Weights], _Weights] | None = None,
+        **options: Any,
     ) -> Any:
         """The network, by a class of `transformers`. It must use just the weights that are stored.
 
         `check=False` is for a class that cannot report on them. They are then compared by name.
+        `convert` turns the stored tensors into those of the class, which then needs a `config`.
         """
         if self.config.get("quantization_config"):
             raise self._quantised("its config has a quantization_config")
         arguments = self._location() | {"dtype": dtype} | options
         with self._loading("the weights"):
+            if convert:
+                weights = convert(checkpoint.stored_tensors(self.repository, "cpu"))
+                arguments |= {"pretrained_model_name_or_path": None, "state_dict": weights}
             loaded = cls.from_pretrained(**arguments, output_loading_info=check)
-            stored = checkpoint.stored_tensors(self.repository.folder)
+            stored = checkpoint.stored_tensors(self.repository)
         network, report = loaded if check else (loaded, checkpoint.loading_report(loaded, stored))
 
         if quantised := checkpoint.quantised_weights(network, stored):

@@ -37,6 +37,12 @@ def is_shifted(repository: Repository) -> bool:
     return _training_arguments(repository).get("right_shift_logits") is True
 
 
+def trained_block(repository: Repository) -> int | None:
+    """The size of the blocks on which `bd3lm` trained it, if its trainer has left that."""
+    size = _training_arguments(repository).get("block_size")
+    return size if isinstance(size, int) and size > 0 else None
+
+
 def _is_converted(repository: Repository) -> bool:
     return str(repository.config.get("model_type")).lower().startswith("a2d-")
 

@@ -1,4 +1,4 @@
-"""What the families share whose networks are decoders, trained to see the whole text."""
+"""What the families share whose networks are decoders."""
 
 import re
 from typing import Any, ClassVar
@@ -67,6 +67,26 @@ class Decoder(Family):
         if self.chat is None and "base" in words and not words & {"chat", "instruct", "sft"}:
             return False
         return super().chats(source, tokenizer)
+
+
+class BlockDecoder(Decoder):
+    """A block-causal decoder whose blocks count from position 0, so a context shares the first."""
+
+    abstract = True
+    attention = "block-causal"
+    blocks_span_the_context = True
+    ranks_after_temperature = True
+    own_code: ClassVar[bool] = False  # type: ignore[misc]  # theirs need CUDA, or other masks
+    block_key: ClassVar[str] = "block_size"  # where a config may state the size of a block
+    usual_block: ClassVar[int] = 32
+
+    def load_tokenizer(self, source: Source) -> Any:
+        self._block = int(source.config.get(self.block_key) or self.usual_block)
+        return super().load_tokenizer(source)
+
+    def late_layers(self, network: Any) -> list[nn.Module]:
+        """None, since most places of a block need logits."""
+        return []
 
 
 def _is_native(network: Any) -> bool:

@@ -19,6 +19,11 @@ class Qwen(Decoder):
 
     @classmethod
     def claims(cls, source: Source) -> bool:
+        return cls.fits(source) and not source.is_block_causal()
+
+    @staticmethod
+    def fits(source: Source) -> bool:
+        """Whether its config is one of these, which dllm's block-causal twins have too."""
         converted = source.model_type.startswith("a2d-")
         bidirectional = converted or source.config.get("is_causal") is False
         return bidirectional and source.model_type.removeprefix("a2d-") in _TYPES
@@ -29,7 +34,7 @@ class Qwen(Decoder):
 
     def load_network(self, source: Source, dtype: torch.dtype) -> Any:
         if source.is_shifted() and not self.shift:
-            source.doubt("was trained with right_shift_logits", "add --family qwen:shift=1")
+            source.doubt("was trained with right_shift_logits", f"add --family {self.name}:shift=1")
         return super().load_network(source, dtype)
 
     def start_tokens(self, source: Source, tokenizer: Any) -> list[int]:
