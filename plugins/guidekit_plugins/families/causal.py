@@ -71,7 +71,9 @@ class Causal(Decoder):
         self._generation = source.read_json("generation_config.json")
         stated = self._generation.get("eos_token_id")
         ends = stated if isinstance(stated, list) else [stated]
-        return super().end_tokens(source, tokenizer, chat) | set(ends) - {None}
+        return super().end_tokens(source, tokenizer, chat) | {
+            end for end in ends if end is not None
+        }
 
     def defaults(self, chat: bool) -> dict[str, Any]:
         """It samples as its generation_config.json says, where that samples at all."""
