@@ -57,7 +57,7 @@ class HubModel(MaskedModel):
         # An adapter is sampled as guidekit's own models are, whatever its base.
         self.ranks_after_temperature = family.ranks_after_temperature and not self.label_slots
         self.top_p_first = family.top_p_first and not self.label_slots
-        self._files_digest = _files_digest(source.repository)
+        self._files_digest = digest_files(source.repository)
         self.attention, self.reads_masks = family.attention, family.attention != "causal"
         self.has_cache = self.left_to_right and family.cache and start_caching(network)
 
@@ -107,7 +107,7 @@ class HubModel(MaskedModel):
 
     @cached_property
     def digest(self) -> str:
-        return self.origin.source.repository.revision or _quick_digest(self.network.base)
+        return self.origin.source.repository.revision or quick_digest(self.network.base)
 
     @property
     def files_digest(self) -> str | None:
@@ -126,18 +126,19 @@ class HubModel(MaskedModel):
             block.compile(dynamic=True)
 
 
-def _files_digest(repository: Repository) -> str | None:
+def digest_files(repository: Repository, *more: str) -> str | None:
     """Of a folder's config, tokenizer and chat template. A commit on the hub never changes."""
     if repository.hub_id:
         return None
-    files = {file for pattern in _SHAPING_FILES for file in repository.folder.glob(pattern)}
+    patterns = (*_SHAPING_FILES, *more)
+    files = {file for pattern in patterns for file in repository.folder.glob(pattern)}
     digest = hashlib.sha256()
     for file in sorted(filter(Path.is_file, files)):
         digest.update(file.name.encode() + hashlib.sha256(file.read_bytes()).digest())
     return digest.hexdigest()[:16]
 
 
-def _quick_digest(network: nn.Module) -> str:
+def quick_digest(network: nn.Module) -> str:
     """Hashing billions of weights takes minutes. This is the same in fp32 and in bf16."""
     digest = hashlib.sha256()
     for weight in network.parameters():
