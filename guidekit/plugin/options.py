@@ -21,7 +21,7 @@ def option(
     """Declare an option: its default, or `...` for none; its help; and inclusive bounds.
 
     `by_process` gives other defaults, as in `{"masked": 2.0}`. Failing that, `by_option` does,
-    as in `{"space=logits": 1.5}`.
+    as in `{"space=logits": 1.5}`. The uniform process has the masked defaults, unless it is named.
     """
     metadata: dict[str, Any] = {"help": help, "low": low, "high": high}
     metadata |= {"by_process": dict(by_process or {}), "by_option": dict(by_option or {})}

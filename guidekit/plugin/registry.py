@@ -18,6 +18,7 @@ from guidekit.support.files import PathLike, as_list
 Spec = str | Mapping[str, Any] | Plugin
 PluginFiles = PathLike | Iterable[PathLike]
 P = TypeVar("P", bound=Plugin)
+_DEFAULTS_OF = {"uniform": "masked"}  # both mix log-probabilities, so the same scales suit them
 
 # The functions by which a module lists its plugins, with their kind and its base class.
 _LISTS = {
@@ -98,8 +99,9 @@ class Registry:
         for key, about in cls.describe().items():
             for other in typed & about.get("by_option", {}).keys():
                 defaults[key] = about["by_option"][other]
-            if process in about.get("by_process", ()):
-                defaults[key] = about["by_process"][process]
+            for name in (_DEFAULTS_OF.get(process), process):
+                if name in about.get("by_process", ()):
+                    defaults[key] = about["by_process"][name]
         try:
             return cls.create(defaults | given | overrides, cls.name)
         except GuidekitError:
