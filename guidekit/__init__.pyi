@@ -30,6 +30,8 @@ from .models.model import Model as Model
 from .models.prediction import Prediction as Prediction
 from .models.scorers.encoder import load_text_encoder as load_text_encoder
 from .models.scorers.language import load_language_model as load_language_model
+from .models.uniform.canvas import Canvas as Canvas
+from .models.uniform.family import UniformFamily as UniformFamily
 from .plugin.about import About as About
 from .plugin.options import option as option
 from .plugin.registry import list_plugins as list_plugins

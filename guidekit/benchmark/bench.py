@@ -83,6 +83,8 @@ def bench(
                 for each in ("auto", *precisions)
             }
             main = loaded.pop("auto")
+            if main.process == "uniform":
+                raise GuidekitError(f"{name} is a uniform model, for which bench has no baseline")
             stock = partial(read_model, name, place, main.embeddings.dtype, **source)
             sections = _of_a_model(main, loaded, stock, given_texts, seconds)
             if model == _RANDOM:

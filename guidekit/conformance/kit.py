@@ -8,7 +8,7 @@ from guidekit.conformance.families import family_checks
 from guidekit.conformance.metrics import metric_checks
 from guidekit.conformance.names import FINITE, SHAPES, Checks
 from guidekit.conformance.sampling import SamplingChecks
-from guidekit.conformance.stand_ins import masked_stand_in
+from guidekit.conformance.stand_ins import masked_stand_in, uniform_stand_in
 from guidekit.diffusion.masked.order import Order
 from guidekit.evaluation.metric import Metric
 from guidekit.models.hub.family import Family
@@ -37,6 +37,7 @@ def _bundled(device: str) -> Iterator[Model]:
 _OFFLINE_MODELS: dict[str, Callable[[str], Any]] = {
     "continuous": _bundled,
     "masked": masked_stand_in,
+    "uniform": uniform_stand_in,
 }
 
 

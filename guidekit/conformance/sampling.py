@@ -17,10 +17,12 @@ from guidekit.diffusion.discrete.drawing import Draw
 from guidekit.diffusion.masked.order import Order
 from guidekit.diffusion.masked.step import Unmasking
 from guidekit.diffusion.processes import PROCESSES
+from guidekit.diffusion.uniform.step import Acceptance
 from guidekit.hooks.guidance import Guidance, Schedule
 from guidekit.hooks.run import Run
 from guidekit.hooks.settings import Settings
 from guidekit.hooks.step import Step
+from guidekit.models.classifiers.loading import CLASSIFIERS
 from guidekit.models.model import Model
 from guidekit.models.prediction import Prediction
 from guidekit.plugin.base import Plugin
@@ -91,7 +93,8 @@ class SamplingChecks:
         if not isinstance(plugin, Guidance):
             self.plugins.insert(0, registry.create("cfg", Guidance, model.process))
         self.judge = None
-        if isinstance(plugin, Guidance) and plugin.judge_use == "required":
+        judge_use = plugin.judge_use if isinstance(plugin, Guidance) else None
+        if judge_use == "required" or (judge_use and model.process not in CLASSIFIERS):
             self.judge = judge_stand_in(model.labels or ["one", "other"])
 
         self.order = plugin if isinstance(plugin, Order) else None
@@ -201,7 +204,7 @@ def _tensors(value: Any) -> Iterator[Tensor]:
     elif isinstance(value, Step):
         yield from _tensors([value.x_t, value.previous, value.condition])
         yield from _tensors([value.known, value.free, value.model.embeddings])
-    elif isinstance(value, Move | Unmasking | Draw):
+    elif isinstance(value, Move | Unmasking | Acceptance | Draw):
         yield from _tensors(vars(value))
     elif isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:

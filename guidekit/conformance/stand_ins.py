@@ -19,6 +19,7 @@ from guidekit.models.judges.function import FunctionJudge
 from guidekit.models.loading import load_model
 from guidekit.models.masked.denoiser import MaskedDenoiser, OwnMaskedModel
 from guidekit.models.model import Model
+from guidekit.models.uniform.canvas import Canvas
 
 
 @contextmanager
@@ -44,6 +45,31 @@ def masked_stand_in(device: str) -> Iterator[Model]:
                 Path(folder, "masked-classifier"), ""
             )
         yield model
+
+
+@contextmanager
+def uniform_stand_in(device: str) -> Iterator[Model]:
+    """The masked stand-in, shown random tokens. It has labels, which plugins' examples name."""
+    canvas = Canvas(
+        length=8,
+        steps=8,
+        entropy_bound=10,
+        first_temperature=0.8,
+        last_temperature=0.4,
+        stable_steps=1,
+        done_entropy=0.005,
+    )
+    uniform: dict[str, Any] = {
+        "process": "uniform",
+        "attention": "block-causal",
+        "reads_masks": False,
+        "self_conditioned": True,
+        "end_tokens": frozenset([0]),
+        "canvas": canvas,
+        "defaults": lambda *_: {"temperature": canvas.first_temperature},
+    }
+    with masked_stand_in(device), mock.patch.multiple(OwnMaskedModel, create=True, **uniform):
+        yield load_model(device=device)
 
 
 def _scrambled(network: MaskedDenoiser) -> MaskedDenoiser:

@@ -13,10 +13,12 @@ from guidekit.models.model import Model
 from guidekit.models.storage.folder import TOKENIZER
 from guidekit.models.storage.repository import Repository, open_repository
 from guidekit.models.storage.weights import CONFIG, WEIGHTS
+from guidekit.models.uniform.family import UniformFamily
+from guidekit.models.uniform.model import UniformModel
 from guidekit.plugin.registry import PluginFiles, Registry, Spec, as_registry
 from guidekit.support import files, formats
 from guidekit.support.devices import pick_device, prefers_onednn, sampling_precision
-from guidekit.support.errors import GuidekitError
+from guidekit.support.errors import GuidekitError, plugin_errors
 
 
 def load_model(
@@ -65,8 +67,13 @@ def read_model(
 
     model: Model
     if "format_version" not in config:
-        source = open_network(repository, family, trust_remote_code, as_registry(plugins))
-        model = HubModel.load(source, place, dtype)
+        origin = open_network(repository, family, trust_remote_code, as_registry(plugins))
+        if isinstance(origin.family, UniformFamily):
+            fault = f"cannot load {name} as a {origin.family.name} model"
+            with plugin_errors(fault, passing=(GuidekitError,)):
+                model = UniformModel(origin.source, origin.family, place, dtype)
+        else:
+            model = HubModel.load(origin, place, dtype)
     elif family is not None:
         raise GuidekitError(f"--family is for Hugging Face networks, and {name} is guidekit's own")
     elif kind == AdapterModel.kind:

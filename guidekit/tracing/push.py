@@ -52,6 +52,8 @@ class PushMeter(Guidance):
         """Note what the methods have done to the state that the move made."""
         if step.process == "continuous":
             step.store["edit"] = state - move.state
+        elif step.process == "uniform":
+            step.store["unedited"] = move.state.where(move.clean, MASK)
         else:
             step.store["unedited"] = move.state
 
@@ -67,6 +69,17 @@ class PushMeter(Guidance):
         read = _read_continuous if step.process == "continuous" else _read_masked
         measured = read(step, prediction, state, unguided)
         return measured._replace(push=measured.push.nan_to_num(0, 0, 0))
+
+
+def with_noise_as_masks(step: Step, state: Tensor) -> tuple[Step, Tensor]:
+    """Show a uniform step as a masked one. A token that is accepted again counts as standing."""
+    if step.process != "uniform":
+        return step, state
+    store = step.store
+    before = store.get("shown", state.masked_fill(step.free, MASK))
+    shown = store["shown"] = state.where(store["unedited"] != MASK, MASK)
+    stands = ((shown == before) & (shown != MASK)).gather(1, step.places)
+    return step.replace(x_t=before, changing=step.changing & ~stands), shown
 
 
 def _read_masked(step: Step, guided: Prediction, state: Tensor, unguided: Prediction) -> Measured:

@@ -50,7 +50,7 @@ class Recording:
         steps_left = step.steps - 1 - step.index
         is_kept = steps_left % self._stride == 0
         # A masked token's choices are those of the step that wrote it, which may not be kept.
-        if is_kept or step.process == "masked":
+        if is_kept or step.process != "continuous":
             self._note_choices(step, measured.tokens, predictions)
         if is_kept:
             self._snapshots.append(self._snapshot(step, measured))
@@ -61,7 +61,7 @@ class Recording:
         """Keep each place's latest choices in the store, where they follow `select`."""
         store = step.store
         predicted_at = store.get(_KEPT + "at", torch.full_like(tokens, _NEVER))
-        if step.process == "masked":
+        if step.process != "continuous":
             predicted_at = predicted_at.where(tokens == step.x_t, _NEVER)
         now = torch.full_like(step.places, step.index)
         store[_KEPT + "at"] = put_at_places(step, predicted_at, now)

@@ -13,7 +13,7 @@ from guidekit.plugin.options import option
 from guidekit.support.errors import GuidekitError
 from guidekit.support.files import PathLike
 from guidekit.tracing import page
-from guidekit.tracing.push import PushMeter
+from guidekit.tracing.push import PushMeter, with_noise_as_masks
 from guidekit.tracing.recording import MOST_TOKENS, Recording
 from guidekit.tracing.records import GUIDED, About, TracedText
 
@@ -62,6 +62,7 @@ class Trace(PushMeter):
         if recording is None:
             return
 
+        step, state = with_noise_as_masks(step, state)
         measured = self._read(step, prediction, state, predictions)
         shown = self._branches.worth_showing(predictions) | {GUIDED: prediction}
         recording.add(step, measured, shown)

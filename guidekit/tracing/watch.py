@@ -12,7 +12,7 @@ from guidekit.hooks.step import Step
 from guidekit.models.prediction import Prediction
 from guidekit.support.labels import target_title
 from guidekit.support.terminal import printable
-from guidekit.tracing.push import Measured, PushMeter
+from guidekit.tracing.push import Measured, PushMeter, with_noise_as_masks
 from guidekit.tracing.recording import target_of
 from guidekit.tracing.records import Token
 
@@ -46,6 +46,7 @@ class Watch(PushMeter):
         state: Tensor,
         predictions: dict[str, Prediction],
     ) -> None:
+        step, state = with_noise_as_masks(step, state)
         measured = self._read(step, prediction, state, predictions)
         room = max(1, self._console.height - _OTHER_LINES)
         heading = (

@@ -17,7 +17,7 @@ from guidekit.data.reading import Sources
 from guidekit.diffusion.processes import PROCESSES
 from guidekit.diffusion.randomness import Randomness
 from guidekit.models.classifiers.base import Classifier
-from guidekit.models.classifiers.loading import CLASSIFIERS
+from guidekit.models.classifiers.loading import classifier_class
 from guidekit.models.loading import load_model
 from guidekit.models.model import Model
 from guidekit.plugin.registry import PluginFiles, Spec
@@ -108,7 +108,7 @@ def train_classifier(
             plugins=plugins,
         )
         embeddings = workspace.kept("embeddings", loaded.fingerprint)
-        cls = CLASSIFIERS[loaded.process]
+        cls = classifier_class(loaded)
         default_shape = {"model": _SHAPES.get(loaded.process, {})}
         layers = [_DEFAULTS, default_shape, workspace.saved, asked["config"]]
         shape = presets.section(cls.shape_class, "model", where, layers)

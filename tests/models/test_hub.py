@@ -312,7 +312,6 @@ def test_a_pickle_that_would_run_code_is_refused(cli, networks, tmp_path):
     [
         ("SDAR-4B-tuned", {"model_type": "qwen3"}, "named as a block-causal model"),
         ("a", {"model_type": "bd3lm", "auto_map": {"AutoModelForMaskedLM": "m.BD3LM"}}, "kuleshov"),
-        ("a", {"model_type": "diffusion_gemma"}, "DiffusionGemma"),
         (
             "a",
             {"model_type": "bert", "architectures": ["BertForTokenClassification"]},
@@ -374,7 +373,6 @@ def test_a_model_that_cannot_be_downloaded_is_named(cli, hub):
     cli.refuses(
         "owner/gone is no folder, and cannot be downloaded", "sample", "--model", "owner/gone"
     )
-    cli.refuses("DiffusionGemma, which", "sample", "--model", "google/diffusiongemma-26B-A4B-it")
 
 
 @pytest.mark.parametrize(

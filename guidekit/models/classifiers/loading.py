@@ -18,9 +18,18 @@ CLASSIFIERS: dict[str, type[Classifier]] = {
 }
 
 
+def classifier_class(model: Model) -> type[Classifier]:
+    if model.process not in CLASSIFIERS:
+        raise GuidekitError(
+            f"{model.name} is a {model.process} model, for which guidekit has no noisy classifier; "
+            "steer it with --judge"
+        )
+    return CLASSIFIERS[model.process]
+
+
 def load_classifier(name: files.PathLike, model: Model) -> Classifier:
     """`builtin`, a folder from `train_classifier`, or a hub id, on the model's device."""
-    cls = CLASSIFIERS[model.process]
+    cls = classifier_class(model)
     repository = open_repository(str(name), cls.kind)
     folder, header = repository.require(WEIGHTS), repository.config
     if header.get("embeddings", model.fingerprint) != model.fingerprint:

@@ -14,7 +14,6 @@ _BLOCK_CAUSAL_NAMES = re.compile(r"bd3-?lm|llada2\.\d|(?<![a-z])sdar|fast.?dllm.
 # Networks that would load and write nonsense, by a pattern in their name or type.
 _UNSUPPORTED = {
     r"bd3lm-(owt|lm1b)|type=bd3lm": "kuleshov-group's BD3LM, which has a network of its own",
-    r"diffusion.?gemma": "DiffusionGemma, which denoises random tokens and has no mask",
 }
 
 

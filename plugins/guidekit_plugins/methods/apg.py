@@ -10,7 +10,7 @@ class APG(Guidance):
     """Adaptive projected guidance: for each token, damp the part of c − u that lies along c."""
 
     name = "apg"
-    processes = ("continuous", "masked")
+    processes = ("continuous", "masked", "uniform")
     scale: float = option(2.5, "as in cfg")
     along: float = option(0.0, "η, the share kept of the part along c; 1 is cfg")
     cap: float = option(0.0, "largest norm of a token's c − u; 0 is none", low=0)
@@ -34,7 +34,7 @@ class APG(Guidance):
         if self.cap:
             d = d * (self.cap / c.inner(d, d).sqrt()).clamp(max=1)
         push = excess * damped(d, c, self.along)
-        if step.process == "masked":
+        if step.process != "continuous":
             # The inner product cannot see very unlikely tokens, so the projection could raise them
             # without bound. None may rise by more than under plain guidance.
             push = torch.minimum(centred(push, c), centred(excess * d, c).clamp(min=0))

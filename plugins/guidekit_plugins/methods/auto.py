@@ -10,7 +10,7 @@ class Auto(Guidance):
     """
 
     name = "auto"
-    processes = ("continuous", "masked")
+    processes = ("continuous", "masked", "uniform")
     scale: float = option(2.5, "1 is plain conditioning", by_process={"masked": 1.5})
     model: str | None = option(None, "an earlier checkpoint that can read the same state")
     skip: tuple[int, ...] = option((), "layers to skip, counted from 0", low=0)

@@ -11,7 +11,7 @@ class CFG(Guidance):
     """Classifier-free guidance: u + s·(c − u)."""
 
     name = "cfg"
-    processes = ("continuous", "masked")
+    processes = ("continuous", "masked", "uniform")
     scale: float = option(
         3.0, "0 is u, 1 is c", by_process={"masked": 2}, by_option={"space=logits": 1.5}
     )

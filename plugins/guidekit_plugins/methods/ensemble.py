@@ -10,7 +10,7 @@ class Ensemble(Guidance):
     """
 
     name = "ensemble"
-    processes = ("continuous", "masked")
+    processes = ("continuous", "masked", "uniform")
     example = "model=builtin,target=joy"
     model: str = option(..., "one trained with --init, and if continuous, --freeze-embeddings")
     target: str | None = option(None, "its own target, in place of the text's")

@@ -27,8 +27,8 @@ class Infill(Guidance):
     """Hold given words in place, and generate the rest."""
 
     name = "infill"
-    processes = ("continuous", "masked")
-    example = "template=Tom ___ the ___."
+    processes = ("continuous", "masked", "uniform")
+    example = "template=Tom went ___"
     prompt: str | None = option(None, "the text's beginning")
     template: str | None = option(None, "a text with gaps: ___, or ___3 for three tokens")
 

@@ -7,10 +7,10 @@ class Negative(Guidance):
     """Classifier-free guidance that also steers away from n: u + s·(c − u) − f·w·(n − u)."""
 
     name = "negative"
-    processes = ("continuous", "masked")
+    processes = ("continuous", "masked", "uniform")
     example = "avoid=sadness"
     avoid: str | None = option(None, "a label, or weights as in anger=0.5/sadness=0.5")
-    context: str | None = option(None, "a context to steer away from, on a masked model")
+    context: str | None = option(None, "a context to steer away from, on a discrete model")
     scale: float = option(3.0, "s, as in cfg", by_process={"masked": 2})
     strength: float = option(2.0, "w, the push away", by_process={"masked": 0.5})
 
@@ -21,8 +21,8 @@ class Negative(Guidance):
             )
 
     def start(self, run: Run) -> None:
-        if self.context and run.process != "masked":
-            raise GuidekitError("context is for the masked process")
+        if self.context and run.process == "continuous":
+            raise GuidekitError("context is for the masked or uniform process")
         label = None if self.avoid is None else run.model.condition(self.avoid)
         # n differs from u only in what is avoided, so it does not see the text's own context.
         self.avoided = Branch(label, context=(self.context or "").strip() or False)

@@ -7,7 +7,7 @@ class Unconditional(Guidance):
     """No steering: the denoiser sees neither the label nor the context."""
 
     name = "none"
-    processes = ("continuous", "masked")
+    processes = ("continuous", "masked", "uniform")
 
     def start(self, run: Run) -> None:
         run.withhold_label(in_all_branches=True)

@@ -26,7 +26,7 @@ class Particles(Guidance):
     """
 
     name = "particles"
-    processes = ("continuous", "masked")
+    processes = ("continuous", "masked", "uniform")
     judge_use = "optional"
     k: int = option(4, "rows for each text", low=1, high=256)
     scale: float = option(100.0, "multiplies the reward; 0 is off", low=0)

@@ -14,7 +14,7 @@ class Reward(Guidance):
     """
 
     name = "reward"
-    processes = ("continuous", "masked")
+    processes = ("continuous", "masked", "uniform")
     judge_use = "required"
     k: int = option(8, "next states to choose among", low=2, high=256, by_process={"masked": 16})
     scale: float = option(

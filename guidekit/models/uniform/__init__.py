@@ -1,0 +1,1 @@
+"""Pretrained networks of the uniform process, which denoise a canvas after an encoded prefix."""
