@@ -80,6 +80,17 @@ def test_the_threshold_order_opens_likely_tokens_together_and_saves_their_passes
     assert [(s.text, s.passes) for s in alone] == [(s.text, s.passes) for s in together]
 
 
+@pytest.mark.parametrize("bound", [0.1, 0.7, 1.5])
+def test_the_entropy_bound_opens_the_most_places_that_fit_in_it(exact_masked, bound):
+    found = states(exact_masked, target="glad", scale=1, order=f"entropy-bound:bound={bound}", n=1)
+    for now, after in pairwise(found[:, 0].tolist()):
+        entropy = {i: -SCORES["entropy"](guided(now, 1)[i], None, i) for i in range(3)}
+        rising = sorted(entropy[i] for i in range(3) if now[i] == MASK)
+        most = max(n for n in range(len(rising) + 1) if sum(rising[:n][:-1]) <= bound)
+        opened = sorted(entropy[i] for i in range(3) if now[i] != after[i])
+        assert opened == pytest.approx(rising[:most])
+
+
 @pytest.mark.parametrize("scale", [0, 1, 2])
 def test_a_context_is_a_condition_as_a_label_is(scale):
     samples = guidekit.sample(
