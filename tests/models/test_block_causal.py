@@ -137,6 +137,13 @@ def test_the_block_is_the_one_that_it_was_trained_on(folders):
         assert guidekit.load_model(name).defaults(None)["block"] == 16
 
 
+def test_sdars_answer_opens_with_no_empty_thought(folders):
+    settings = Path(shutil.copytree(folders["sdar"], "m"), "tokenizer_config.json")
+    thought = "w2{% if enable_thinking is false %} w3{% endif %}"  # as in Qwen3's template
+    settings.write_text(settings.read_text().replace("w2", thought))
+    assert guidekit.load_model("m").codec.frame("w41").head[-1] == 2
+
+
 def test_sdar_with_experts_is_qwen3s_mixture(folders):
     """With blocks of one, its attention is causal."""
     import transformers as hf

@@ -77,12 +77,6 @@ class BlockDecoder(Decoder):
     blocks_span_the_context = True
     ranks_after_temperature = True
     own_code: ClassVar[bool] = False  # type: ignore[misc]  # theirs need CUDA, or other masks
-    block_key: ClassVar[str] = "block_size"  # where a config may state the size of a block
-    usual_block: ClassVar[int] = 32
-
-    def load_tokenizer(self, source: Source) -> Any:
-        self._block = int(source.config.get(self.block_key) or self.usual_block)
-        return super().load_tokenizer(source)
 
     def late_layers(self, network: Any) -> list[nn.Module]:
         """None, since most places of a block need logits."""

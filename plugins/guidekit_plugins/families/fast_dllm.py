@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from guidekit import Family, Source
 from guidekit_plugins.families._decoder import BlockDecoder, config_like
 
@@ -13,11 +15,14 @@ class FastDLLM(BlockDecoder):
 
     name = "fast-dllm"
     shift = 1
-    block_key = "bd_size"
 
     @classmethod
     def claims(cls, source: Source) -> bool:
         return source.model_type == "fast_dllm_qwen"
+
+    def load_network(self, source: Source, dtype: torch.dtype) -> Any:
+        self._block = source.config.get("bd_size", 32)
+        return super().load_network(source, dtype)
 
     def native_config(self, source: Source) -> Any:
         return config_like(source, "qwen2")

@@ -55,17 +55,14 @@ class LLaDA2(BlockDecoder):
     def claims(cls, source: Source) -> bool:
         return source.model_type in ("llada2_moe", "llada21_moe")
 
-    def load_tokenizer(self, source: Source) -> Any:
+    def load_network(self, source: Source, dtype: torch.dtype) -> Any:
+        from transformers import Glm4MoeForCausalLM
+
         if _overwrites_tokens(source):
             source.doubt(
                 "is LLaDA2.1 or later, whose sampler overwrites tokens, as guidekit's does not",
                 "to sample it as LLaDA2.0 is sampled, add --family llada2",
             )
-        return super().load_tokenizer(source)
-
-    def load_network(self, source: Source, dtype: torch.dtype) -> Any:
-        from transformers import Glm4MoeForCausalLM
-
         config = self.native_config(source)
         return source.load_network(
             Glm4MoeForCausalLM,
@@ -91,7 +88,7 @@ class LLaDA2(BlockDecoder):
         )
 
     def defaults(self, chat: bool) -> dict[str, Any]:
-        return {"order": "threshold:above=0.95", "block": self._block, "temperature": 0.0}
+        return {"order": "threshold:above=0.95", "block": 32, "temperature": 0.0}
 
 
 def _overwrites_tokens(source: Source) -> bool:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from guidekit import Family, Source
 from guidekit_plugins.families._decoder import BlockDecoder, config_like
 
@@ -10,11 +12,25 @@ class SDAR(BlockDecoder):
     """JetLM/SDAR-1.7B-Chat, its larger siblings and their fine-tunes."""
 
     name = "sdar"
-    usual_block = 4
 
     @classmethod
     def claims(cls, source: Source) -> bool:
         return source.model_type in ("sdar", "sdar_moe")
+
+    def load_tokenizer(self, source: Source) -> Any:
+        """Its own tokenizer class is a copy of Qwen2's."""
+        import transformers as hf
+
+        cls = hf.PreTrainedTokenizerFast if source.has("tokenizer.json") else hf.Qwen2TokenizerFast
+        tokenizer = source.load_tokenizer(cls)
+        # Its template is Qwen3's. Its own sampler opens the answer with no empty <think> block.
+        if tokenizer.chat_template:
+            tokenizer.chat_template = "{% set enable_thinking = true %}" + tokenizer.chat_template
+        return tokenizer
+
+    def load_network(self, source: Source, dtype: torch.dtype) -> Any:
+        self._block = source.config.get("block_size", 4)
+        return super().load_network(source, dtype)
 
     def native_config(self, source: Source) -> Any:
         has_experts = "moe_intermediate_size" in source.config
