@@ -20,6 +20,7 @@ from .hooks.sample import Sample as Sample
 from .hooks.step import Step as Step
 from .models.classifiers.loading import load_classifier as load_classifier
 from .models.codec import MASK as MASK
+from .models.hidden import HiddenEdit as HiddenEdit
 from .models.hub.family import Family as Family
 from .models.hub.source import Source as Source
 from .models.judges.base import Judge as Judge

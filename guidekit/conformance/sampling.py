@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from guidekit.conformance.names import AT_REST, INDEPENDENT, REPEATS, UNCHANGED, Checks
+from guidekit.conformance.names import AT_REST, INDEPENDENT, PURE_EDITS, REPEATS, UNCHANGED, Checks
 from guidekit.conformance.stand_ins import judge_stand_in
 from guidekit.diffusion.continuous.update import Move
 from guidekit.diffusion.discrete.drawing import Draw
@@ -23,6 +23,7 @@ from guidekit.hooks.run import Run
 from guidekit.hooks.settings import Settings
 from guidekit.hooks.step import Step
 from guidekit.models.classifiers.loading import CLASSIFIERS
+from guidekit.models.hidden import HiddenEdit
 from guidekit.models.model import Model
 from guidekit.models.prediction import Prediction
 from guidekit.plugin.base import Plugin
@@ -31,11 +32,12 @@ from guidekit.sampling.batch import run_batch
 from guidekit.sampling.plan import plans
 from guidekit.sampling.requests import Requests
 from guidekit.sampling.sampler import Sampler, start_sampler
-from guidekit.support.errors import GuidekitError
+from guidekit.support.errors import GuidekitError, plugin_errors
 
 _TEXTS, _LENGTH, _STEPS = 3, 12, 8
 _CONTEXTS = ["Tom came home.", "It rained all day, and the roof leaked.", "No."]
 _ROUNDING = 2e-3
+_EditCall = tuple[Callable[[Tensor], Tensor], Tensor, Tensor]  # a function, a state, its result
 
 
 class _Falling(Schedule):
@@ -107,6 +109,8 @@ class SamplingChecks:
         checks: Checks = {REPEATS: self.repeats, INDEPENDENT: self.independent}
         if not self.checks_an_order:
             checks[AT_REST] = self.at_rest
+        if any(hasattr(plugin, "edit_hidden") for plugin in self.plugins):
+            checks[PURE_EDITS] = self.pure_edits
         return checks | {UNCHANGED: self.unchanged}
 
     def repeats(self) -> str | None:
@@ -143,6 +147,17 @@ class SamplingChecks:
             f"{changed[0]} changes a tensor that it is given; make a new one" if changed else None
         )
 
+    def pure_edits(self) -> str | None:
+        """A cache holds what a function gave once, and a pass without one calls it again."""
+        sampler, seen = self._start(self.plugins), list[_EditCall]()
+        calls = sampler.calls["edit_hidden"]
+        calls[:] = [replace(call, function=_noting(call.function, seen)) for call in calls]
+        self._trace(sampler)
+        with plugin_errors("an edit's function"):
+            if not all(_are_close(function(state), added) for function, state, added in seen):
+                return "its function gives another result later, or for one state alone"
+        return None
+
     def _start(self, plugins: list[Plugin], weight: float = 1) -> Sampler:
         length = min(_LENGTH, self.model.max_length)
         has_own_steps = self.model.attention == "causal" or (
@@ -178,6 +193,27 @@ class SamplingChecks:
 
 def _are_close(first: Tensor, second: Tensor) -> bool:
     return first.shape == second.shape and torch.allclose(first, second, atol=_ROUNDING)
+
+
+def _noting(hook: Callable[..., Any], seen: list[_EditCall]) -> Callable[..., Any]:
+    """The hook, whose edits' functions now note what they add to the last state of each call."""
+
+    def noted(edit: Any) -> Any:
+        if not (isinstance(edit, HiddenEdit) and callable(function := edit.add)):
+            return edit
+
+        def add(states: Tensor) -> Tensor:
+            last, added = states[-1:].clone(), function(states)
+            seen.append((function, last, added[-1:] if added.ndim == 2 else added))
+            return added
+
+        return replace(edit, add=add)
+
+    def noting(**arguments: Any) -> Any:
+        given = hook(**arguments)
+        return [*map(noted, given)] if isinstance(given, list | tuple) else noted(given)
+
+    return noting
 
 
 def _watched(function: Callable[..., Any], name: str, changed: list[str]) -> Callable[..., Any]:

@@ -1,10 +1,12 @@
 """A prediction that a plugin asks for."""
 
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
 from torch import Tensor
 
+from guidekit.models.hidden import HiddenEdit
 from guidekit.models.model import Model
 
 
@@ -16,7 +18,8 @@ class Branch:
     last guided x0, its own last x0, or none. `model` is the run's if None.
 
     `context` overrides what `condition` implies: True shows the row's context, False masks it,
-    and a text takes its place. `state` takes the place of `step.x_t`.
+    and a text takes its place. `state` takes the place of `step.x_t`. `edits` change its hidden
+    states, beside those of the hook `edit_hidden`.
     """
 
     condition: Tensor | None = None
@@ -26,3 +29,4 @@ class Branch:
     _: KW_ONLY
     context: bool | str | None = None
     state: Tensor | None = None
+    edits: Sequence[HiddenEdit] = ()

@@ -1,6 +1,7 @@
 """One run of the sampler as plugins see it, and what they may ask of it."""
 
-from collections.abc import Callable, Mapping, Sequence
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,6 +36,7 @@ class Run:
     labels_are_the_judges: bool  # the targets name its labels, and the model gets none
     bf16: bool
     load_model: Callable[[PathLike], Model]
+    read_rows: Callable[[PathLike], Iterable[tuple[str, str]]]  # each one's location and text
     levels: list[Level] = field(default_factory=list)  # those of a text of usual length
 
     # What the plugins have asked for.
@@ -46,6 +48,7 @@ class Run:
     withholding: bool = False
     never_shows_label: bool = False
     step_checks: list[Callable[[int], None]] = field(default_factory=list)
+    texts_read: dict[str, list[str]] = field(default_factory=dict)  # by the file's name
     _steered_by: list[Mapping[str, float] | None] = field(default_factory=list)
 
     @property
@@ -146,6 +149,15 @@ class Run:
         if not counts.any():
             return min(least, self.model.max_length)
         return least + int(rng.choice(len(counts), p=counts / counts.sum()))
+
+    def read_texts(self, file: PathLike) -> list[str]:
+        """The texts of a file, in any format that guidekit reads. Rows record their digest."""
+        name = os.fspath(file)
+        if name not in self.texts_read:  # it may be a pipe
+            self.texts_read[name] = [text for _, text in self.read_rows(file) if text.strip()]
+        if not self.texts_read[name]:
+            raise GuidekitError(f"{name} has no rows with text")
+        return list(self.texts_read[name])
 
     def load_partner(self, name: PathLike) -> Model:
         """Another model that can read this one's state."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from guidekit.models.codec import Context
+from guidekit.models.hidden import RowEdits
 from guidekit.models.level import Level
 from guidekit.models.prediction import Prediction
 
@@ -25,6 +26,10 @@ class Query:
     previous: Tensor | None = None  # the self-conditioning
     known: Tensor | None = None  # given tokens, negative where free
     block_edge: int = 0  # a position in the text at which a block begins
+    edits: Sequence[RowEdits] = ()  # of hidden states, for each row or for none
+
+    def edits_of(self, row: int) -> RowEdits:
+        return self.edits[row] if self.edits else ()
 
     def condition(self, labels: int) -> Tensor:
         """(rows, labels), with zeros for no label."""

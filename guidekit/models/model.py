@@ -1,7 +1,7 @@
 """The interface behind which the sampler and plugins see a trained model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
@@ -11,14 +11,19 @@ from tokenizers import Tokenizer
 from torch import Tensor, nn
 
 from guidekit.models.codec import Codec, Context, Frame
-from guidekit.models.decoder import Decoder, Decoding
+from guidekit.models.decoder import Decoder, Decoding, Query
+from guidekit.models.hidden import HiddenEdit, Reader, RowEdits
 from guidekit.models.layers.transformer import blocks_of
+from guidekit.models.level import Level
 from guidekit.models.statistics import UnitStatistics, clear_targets
 from guidekit.models.storage.weights import digest_of
 from guidekit.plugin.base import Plugin
-from guidekit.support.errors import GuidekitError
+from guidekit.support.devices import send
+from guidekit.support.errors import GuidekitError, brief
 from guidekit.support.graphs import replay_as_graphs
 from guidekit.support.labels import parse_target
+
+_TOKENS_READ_AT_ONCE = 1024
 
 
 class Model(ABC):
@@ -37,6 +42,8 @@ class Model(ABC):
     banned: Tensor  # discrete: a (vocabulary,) mask of the tokens that a text never holds
     max_length: int
     layers: int
+    shift = 0  # the logits for place i stand at place i − shift
+    label_states = 0  # those that the network puts before the states of its tokens
     x0_size: int
     has_logits = True
     self_conditioned = False
@@ -89,6 +96,65 @@ class Model(ABC):
     @abstractmethod
     def compile(self) -> None:
         """Compile the network's blocks."""
+
+    @cached_property
+    def blocks(self) -> list[nn.Module]:
+        """The layers whose outputs can be read and edited."""
+        return [*blocks_of(self.network)]
+
+    def placed(self, edits: RowEdits, context: Context | None = None) -> RowEdits:
+        """Move each place's edits to the position whose state predicts that place."""
+        if not edits:
+            return ()
+        start = self.label_states + len(self.frame(context or Context()).head)
+        return (((),) * start + edits)[self.shift :]
+
+    @torch.no_grad()
+    def hidden(self, texts: Sequence[str], layer: int) -> list[Tensor]:
+        """A layer's (tokens, width) output for each text, read with no label and no context.
+
+        Layers count from 0. Markers, such as a start token, are read but left out of the result.
+        """
+        if layer not in range(self.layers):
+            raise GuidekitError(f"{self.name} has the layers 0 to {self.layers - 1}, not {layer}")
+        if isinstance(texts, str):
+            raise GuidekitError("hidden takes a list of texts")
+        block, bf16 = self.defaults(self.unit).get("block"), self.embeddings.dtype == torch.bfloat16
+        readers = [Reader() for _ in texts]
+        queries = [
+            query
+            for text, reader in zip(texts, readers, strict=True)
+            for query in self._as_clean(self._query_to_read(text, HiddenEdit(layer, reader), block))
+        ]
+        decoder = self.decoder(Decoding(bf16=bf16, block=block, unit=self.unit))
+        longest = max((query.state.shape[1] for query in queries), default=1)
+        size = max(1, _TOKENS_READ_AT_ONCE // longest)
+        for start in range(0, len(queries), size):
+            decoder.predict(queries[start : start + size], aside=True)
+        return [torch.cat(reader.states) for reader in readers]
+
+    def _query_to_read(self, text: str, edit: HiddenEdit, block: int | None) -> Query:
+        """One row, with the edit at the position of each of the text's tokens."""
+        tokens = self.encode(text, after_space=self.codec.starts_after_space(False))
+        if not 0 < len(tokens) <= self.max_length:
+            limit = f"{self.name} reads from 1 to {self.max_length:,}"
+            raise GuidekitError(f"{brief(text)} has {len(tokens):,} tokens, and {limit}")
+        # Logits are dear. Only the last layer may leave out the places that need none.
+        places = range(len(tokens))[0 if edit.layer == self.layers - 1 else -1 :]
+        return Query(
+            state=send([tokens], self.device),
+            level=Level(1, 0),
+            label=None,
+            contexts=[Context()],
+            places=send([[*places]], self.device) + self.shift,
+            counts=[len(places)],
+            block_edge=self.first_block("", 0, block),
+            edits=[((),) * self.shift + ((edit,),) * len(tokens)],
+        )
+
+    def _as_clean(self, query: Query) -> list[Query]:
+        """What its decoder needs, to read the tokens of this query as a text with no noise."""
+        return [query]
 
     def heavy_parts(self) -> list[nn.Module]:
         """The modules whose linear layers do most of the work, and so are worth int8."""

@@ -10,6 +10,8 @@ from torch import Tensor
 from guidekit.hooks.branch import Branch
 from guidekit.hooks.step import Step
 from guidekit.models.codec import MASK
+from guidekit.models.hidden import HiddenEdit
+from guidekit.models.model import Model
 from guidekit.models.prediction import Prediction
 from guidekit.sampling.dispatch import Call
 from guidekit.support.errors import GuidekitError, NonFiniteError, brief
@@ -47,6 +49,32 @@ def branch_fault(step: Step, branch: Branch) -> str | None:
         if x_t.is_floating_point():
             return f"no context on a {model.process} model"
         model.check_room(branch.context, step.length)
+    return _edits_fault(step, model, branch.edits)
+
+
+def hidden_edits(step: Step, call: Call, given: Any) -> list[HiddenEdit]:
+    edits = [] if given is None else [given] if isinstance(given, HiddenEdit) else given
+    if expected := _edits_fault(step, step.model, edits):
+        raise _wrong(step, call, expected)
+    for edit in edits:
+        if isinstance(edit.add, Tensor):
+            finite(step, call.name, edit.add)
+    return list(edits)
+
+
+def _edits_fault(step: Step, model: Model, edits: Any) -> str | None:
+    if not isinstance(edits, list | tuple) or not all(isinstance(e, HiddenEdit) for e in edits):
+        return "edits as a list of HiddenEdit objects"
+    for edit in edits:
+        add, rows = edit.add, len(step.x_t)
+        if not isinstance(edit.layer, int) or edit.layer not in range(model.layers):
+            return f"edits of the layers 0 to {model.layers - 1}, not {brief(edit.layer)}"
+        if not isinstance(edit.scale, numbers.Real) or not math.isfinite(edit.scale):
+            return f"edits whose scale is a finite number, not {brief(edit.scale)}"
+        is_vectors = isinstance(add, Tensor) and add.ndim and add.shape[:-1] in ((), (rows,))
+        if not (is_vectors or callable(add)):
+            shapes = f"(width,) or ({rows}, width)"
+            return f"edits that add a function or a tensor of {shapes}, not {_described(add)}"
     return None
 
 

@@ -14,6 +14,7 @@ from guidekit.models.prediction import Prediction, TokenPrediction
 from guidekit.sampling import checks
 from guidekit.sampling.decoders import Decoders, Network, Request
 from guidekit.sampling.dispatch import Calls
+from guidekit.sampling.edits import Edits
 from guidekit.sampling.reuse import Reuse
 from guidekit.support.errors import GuidekitError
 
@@ -33,7 +34,7 @@ class Predictor:
         self._calls, self._decoders = calls, decoders
         self._made: dict[BranchName, Prediction] = {}
         self._memories: dict[BranchName, Tensor] = {}  # the last step's x0, for self-conditioning
-        self._reuse = Reuse()
+        self._reuse, self._edits = Reuse(), Edits()
 
     def combined(self, step: Step) -> Generator[list[Request], list[Prediction], Prediction]:
         """Predict every plugin's branches, and let the one that combines do so."""
@@ -43,6 +44,7 @@ class Predictor:
         if not any(step.counts):
             return TokenPrediction(step.target.new_zeros(*step.places.shape, step.model.x0_size))
 
+        self._ask_for_edits(step)
         wanted: dict[BranchName, Branch] = {}
         inactive = set()  # the places of the plugins that ask for nothing in this step
         for call in self._calls["branches"]:
@@ -55,10 +57,16 @@ class Predictor:
             label = None if step.run.withholds_label else step.condition
             wanted[_PLAIN] = Branch(label, context=True)
 
+        self._edits.set_branches(step, {name: branch.edits for name, branch in wanted.items()})
         yield from self._predict(step, wanted)
         if combine is None:
             return self._made[_PLAIN]
         return checks.prediction(step, combine, combine(step, predictions=self.of(combine.place)))
+
+    def _ask_for_edits(self, step: Step) -> None:
+        self._edits.set_shared(step, ())  # for a plugin that predicts in order to choose its edit
+        given = [checks.hidden_edits(step, call, call(step)) for call in self._calls["edit_hidden"]]
+        self._edits.set_shared(step, [edit for own in given for edit in own])
 
     def _predict(
         self, step: Step, wanted: dict[BranchName, Branch]
@@ -118,6 +126,7 @@ class Predictor:
     def keep(self, rows: Tensor) -> None:
         self._made = {name: prediction.take(rows) for name, prediction in self._made.items()}
         self._memories = {name: x0[rows] for name, x0 in self._memories.items()}
+        self._edits.keep(rows)
 
     def _request(self, step: Step, name: BranchName, branch: Branch, level: Level) -> Request:
         """The branch with all its defaults filled in."""
@@ -136,6 +145,7 @@ class Predictor:
             previous=memories[branch.memory] if model.self_conditioned else None,
             known=step.known,
             block_edge=step.length - step.free_count + step.shape.first_block,
+            edits=self._edits.of(step, name, branch.edits, shared=model is step.model),
         )
         return Request(Network(model, tuple(branch.skip_layers)), query)
 
@@ -151,4 +161,5 @@ def _are_same(first: Request, second: Request) -> bool:
     """Tensors are compared by identity, since their values are on the device."""
     a, b = first.query, second.query
     same_tensors = a.state is b.state and a.label is b.label and a.previous is b.previous
-    return first.network == second.network and same_tensors and a.contexts == b.contexts
+    same_network = first.network == second.network
+    return same_network and same_tensors and a.contexts == b.contexts and a.edits == b.edits

@@ -70,6 +70,14 @@ def file_digests(*sources: Any) -> dict[str, str]:
     return digests
 
 
+def text_digests(texts_by_file: Mapping[str, list[str]]) -> dict[str, str]:
+    """A hash of the texts that plugins have read from each file, pipe or data set."""
+    return {
+        f"the text of {name}": hashlib.sha256(ascii(texts).encode()).hexdigest()[:16]
+        for name, texts in texts_by_file.items()
+    }
+
+
 def plugin_digests(plugins: Sequence[Plugin], registry: Registry) -> dict[str, str]:
     """A hash of the code of each plugin that is not built in, and of the models that they hold."""
     origins = {registry.origins.get(type(plugin)) for plugin in plugins}

@@ -37,7 +37,11 @@ class Reuse:
         labels = len(request.network.model.labels)
         same = (query.state == earlier.state).all(-1) & (query.places == earlier.places).all(-1)
         same &= (query.condition(labels) == earlier.condition(labels)).all(-1)
-        rows = zip(query.counts, earlier.counts, same.tolist(), strict=True)
+        alike = [
+            is_same and query.edits_of(row) == earlier.edits_of(row)
+            for row, is_same in enumerate(same.tolist())
+        ]
+        rows = zip(query.counts, earlier.counts, alike, strict=True)
         counts = [0 if is_same and count == before else count for count, before, is_same in rows]
         return request._replace(query=replace(query, counts=counts))
 

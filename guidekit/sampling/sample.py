@@ -146,6 +146,7 @@ def start_samples(
         registry=config.plugins,
         trust_remote_code=trust_remote_code,
         share_of_steps=share_of_steps,
+        reading=config.reading,
     )
     check_judge_is_read(sampler.run, methods, config.plugins)
     planned = plans(sampler, requests)
@@ -181,6 +182,7 @@ def _digests(config: SampleConfig, sampler: Sampler) -> dict[str, str]:
     model, plugins = run.model, [*run.all_plugins, *run.model.plugins]
     found = {model.name: model.digest} | record.file_digests(config.targets, config.contexts)
     found |= record.plugin_digests(plugins, config.plugins)
+    found |= record.text_digests(run.texts_read)
     found |= record.revisions(plugins, sampler.process.revisions())
     if model.files_digest:
         found[f"the config or the tokenizer of {model.name}"] = model.files_digest

@@ -7,6 +7,8 @@ from functools import partial
 
 import torch
 
+from guidekit.data.columns import read_texts
+from guidekit.data.options import ReadOptions
 from guidekit.diffusion.continuous.update import UpdateRule
 from guidekit.diffusion.masked.order import Order
 from guidekit.diffusion.process import Process
@@ -56,6 +58,7 @@ def start_sampler(
     registry: Registry | None = None,
     trust_remote_code: bool = False,
     share_of_steps: float = 1.0,
+    reading: ReadOptions | None = None,
 ) -> Sampler:
     """`share_of_steps` is for a rewrite, which starts from a text that is partly there."""
     for plugin in [*plugins, *filter(None, [order])]:
@@ -83,6 +86,7 @@ def start_sampler(
             trust_remote_code=trust_remote_code,
             plugins=registry or (),
         ),
+        read_rows=partial(read_texts, reading=reading or ReadOptions()),
     )
     process = PROCESSES[model.process](run)
     length = settings.length or model.usual_length(run.unit)

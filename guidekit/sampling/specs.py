@@ -3,6 +3,8 @@
 A plugin implements a hook with a method of its name, and takes only the arguments it needs.
 """
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from guidekit.diffusion.continuous.update import Move
@@ -10,6 +12,7 @@ from guidekit.diffusion.masked.step import Unmasking
 from guidekit.hooks.branch import Branch
 from guidekit.hooks.run import Run
 from guidekit.hooks.step import Step
+from guidekit.models.hidden import HiddenEdit
 from guidekit.models.prediction import Prediction
 
 
@@ -19,6 +22,10 @@ def start(run: Run) -> None:
 
 def weight(step: Step) -> float | None:
     """A factor of this step's weight f."""
+
+
+def edit_hidden(step: Step) -> HiddenEdit | Sequence[HiddenEdit] | None:
+    """Edits of layers' outputs, for every branch of the run's model in this step."""
 
 
 def branches(step: Step) -> dict[str, Branch] | None:

@@ -339,6 +339,16 @@ def test_a_second_comparison_keeps_the_earlier_methods_and_scales(compare):
     assert names(guidekit.compare("out/repeat.toml", output="again")) == names(third)
 
 
+def test_a_change_to_the_texts_that_a_plugin_reads_makes_its_rows_afresh(compare):
+    def samples_file(away):
+        Path("b.txt").write_text(away, "utf-16")
+        method = "activations:toward=a.txt,away=b.txt --encoding utf-16"
+        return compare(methods=method)["cells"][-1]["samples"]
+
+    Path("a.txt").write_text("The moon.", "utf-16")
+    assert samples_file("The pan.") != samples_file("The oven.")
+
+
 def test_a_folder_grants_no_trust_in_code(compare):
     compare(methods="cfg --trust-remote-code")
     with pytest.raises(guidekit.GuidekitError, match="give it again, or --trust-remote-code"):

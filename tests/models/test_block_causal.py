@@ -52,6 +52,13 @@ class Rewriter(guidekit.Guidance):
             return state.index_fill(1, torch.tensor([0]), 9 if step.index == 5 else MASK)
 
 
+class Pushing(guidekit.Guidance):
+    processes = ("masked",)
+
+    def edit_hidden(self, step):
+        return guidekit.HiddenEdit(0, lambda states: states.roll(1, -1), 0.3 * step.weight)
+
+
 def by_fives(texts):
     return [text.count("5") for text in texts]
 
@@ -63,6 +70,7 @@ def by_fives(texts):
         {"guidance": ["cfg", "remask:scale=0.5"], "order": "confidence", "steps": 15},
         {"guidance": ["cfg", Rewriter()], "order": "random"},
         {"guidance": "cfg:negative=w3 w4", "order": "threshold:above=0.3"},
+        {"guidance": [Pushing(), "remask"], "schedule": "linear", "steps": 15, "min_length": 8},
         {"prompt": "w8 w9 w10", "order": "confidence", "block": 3, "steps": 4},
     ],
 )

@@ -138,6 +138,27 @@ def test_a_text_does_not_depend_on_its_batch_or_on_the_cache(folder, model):
     assert run(model) == run(model, batch_size=1) == run(uncached)
 
 
+def test_hidden_states_are_those_of_the_canvas_and_can_be_edited(model):
+    layer, outputs = model.network.model.decoder.layers[0], []
+    long, short = model.hidden([RAIN, "yes"], 0)
+    tokens = torch.tensor([[2, *model.encode(RAIN)]])  # after the start token
+    with layer.register_forward_hook(lambda *call: outputs.append(call[2][0])), torch.no_grad():
+        model.network(input_ids=tokens[:, :1], decoder_input_ids=tokens[:, 1 : 1 + CANVAS])
+    torch.testing.assert_close(long[:CANVAS], outputs[0], atol=1e-4, rtol=0)
+    assert (len(long), len(short)) == (6, 1)
+
+    class Pushing(Guidance):
+        processes = ()
+
+        def edit_hidden(self):
+            return guidekit.HiddenEdit(0, long[0], 3)
+
+    edited = texts(model, ["cfg", Pushing()], contexts=CONTEXTS, steps=3)
+    assert edited != texts(model, "cfg", contexts=CONTEXTS, steps=3)
+    with layer.register_forward_hook(lambda *call: call[2] + 3 * long[0]):
+        assert edited == texts(model, "cfg", contexts=CONTEXTS, steps=3)
+
+
 def test_a_shared_context_is_encoded_once_and_a_text_stops_at_its_end(model):
     lengths, encoder = [], model.network.model.encoder.language_model
     with encoder.register_forward_pre_hook(lambda _, inputs: lengths.append(inputs[0].shape[1])):

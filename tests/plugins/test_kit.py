@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import guidekit
-from guidekit import Guidance, Measure, Metric, testing
+from guidekit import Guidance, HiddenEdit, Measure, Metric, testing
 from guidekit.conformance import names
 from guidekit.plugin.registry import Registry
 
@@ -54,6 +54,29 @@ def test_each_check_catches_its_fault(exact, check, edit_state):
     ]
     with pytest.raises(AssertionError, match=check):
         testing.assert_conforms(plugin, model=exact)
+
+
+def _scale_kept_on_the_plugin(self, step):
+    self.weight = step.weight
+    return HiddenEdit(0, lambda states: self.weight * states)
+
+
+@pytest.mark.parametrize(
+    ("check", "edit_hidden"),
+    [
+        (None, lambda self, step: HiddenEdit(0, torch.tanh, step.weight)),
+        (names.SHAPES, lambda self, step: HiddenEdit(0, torch.ones(3), step.weight)),
+        (names.FINITE, lambda self, step: HiddenEdit(0, torch.full((16,), torch.nan))),
+        (names.AT_REST, lambda self: HiddenEdit(0, torch.tanh)),
+        (names.PURE_EDITS, _scale_kept_on_the_plugin),
+        (names.PURE_EDITS, lambda self, step: HiddenEdit(0, lambda h: h - h[0], step.weight)),
+    ],
+)
+def test_edits_of_hidden_states_are_checked(check, edit_hidden):
+    plugin = type("Editing", (Guidance,), {"processes": "masked", "edit_hidden": edit_hidden})()
+    faults = testing.check_plugin(plugin)
+    found = [name for name, fault in faults.items() if fault and "not checked" not in fault]
+    assert check in found if check else not found
 
 
 def test_a_mask_that_drops_the_label_is_caught(exact):

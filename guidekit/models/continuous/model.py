@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import groupby
 from pathlib import Path
@@ -16,7 +16,9 @@ from torch import Tensor
 from guidekit.models.codec import ByteLevelCodec
 from guidekit.models.continuous.denoiser import Architecture, Denoiser
 from guidekit.models.decoder import Decoder, Decoding, Query
+from guidekit.models.hidden import editing
 from guidekit.models.layers.transformer import compile_blocks
+from guidekit.models.level import Level
 from guidekit.models.model import Model
 from guidekit.models.prediction import EmbeddingPrediction, Prediction, closeness
 from guidekit.models.statistics import UnitStatistics, read_statistics, stored_statistics
@@ -50,6 +52,7 @@ class ContinuousModel(Model):
         self.max_length = network.max_length
         self.has_logits = network.has_logits
         self.layers = network.shape.layers
+        self.label_states = int(network.shape.condition_at == "token")
         self.x0_size = network.shape.embedding
         keep_freed_memory()
 
@@ -114,7 +117,9 @@ class ContinuousModel(Model):
         previous = self._self_conditioning(queries)
         feature_parts, x0_parts = [], []
         for part in self._parts(x_t, branches):
-            with autocast(x_t.device, decoding.bf16):
+            rows = range(len(x_t))[part]
+            edits = [self.placed(branch.edits_of(row)) for branch in queries for row in rows]
+            with autocast(x_t.device, decoding.bf16), editing(self.blocks, edits):
                 features = network(
                     x_t[part],
                     ratio[part],
@@ -138,6 +143,11 @@ class ContinuousModel(Model):
             )
             for branch, x0 in enumerate(torch.cat(x0_parts, 1))
         ]
+
+    def _as_clean(self, query: Query) -> list[Query]:
+        """The text at the least noisy level, with no noise drawn."""
+        level, x0 = Level.at(float(self.network.ratio(torch.ones(1)))), self.embeddings[query.state]
+        return [replace(query, state=level.alpha * x0, level=level, previous=x0)]
 
     def _self_conditioning(self, queries: Sequence[Query]) -> Tensor | None:
         """(branches, rows, length, dimensions) earlier predictions, with zeros for none."""

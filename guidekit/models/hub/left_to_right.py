@@ -14,6 +14,7 @@ from torch import Tensor
 
 from guidekit.models.codec import MASK
 from guidekit.models.decoder import Decoder, Decoding, Query
+from guidekit.models.hidden import HiddenEdit, RowEdits, editing
 from guidekit.models.hub.attention import KeyValues, caching, use_caching_attention
 from guidekit.models.hub.network import HubNetwork
 from guidekit.models.hub.prefixes import Line, best_parents
@@ -32,6 +33,7 @@ class _Input:
     """A line, the rows that have it, and the positions in it of their entries' logits."""
 
     line: Line
+    edits: RowEdits
     rows: list[Row] = field(default_factory=list)
     positions: dict[int, int] = field(default_factory=dict)
 
@@ -42,6 +44,7 @@ class LeftToRightDecoder(Decoder):
         self._block, self._has_cache = decoding.block or 1, cache
         self._lines: list[Line] = []  # what each row of the cache holds
         self._cache = KeyValues()
+        self._edit_numbers: dict[tuple[HiddenEdit, ...], int] = {(): 0}
 
     def predict(self, queries: Sequence[Query], *, aside: bool = False) -> list[Prediction]:
         rows = Rows(queries, len(self._model.labels))
@@ -62,7 +65,8 @@ class LeftToRightDecoder(Decoder):
         pairs = zip(entries, sources, strict=True)
         places = [inputs[source].positions[entry] - starts[source] for entry, source in pairs]
         device = self._model.device
-        with autocast(device, self._decoding.bf16):
+        edits = [one.edits[start:] for one, start in zip(inputs, starts, strict=True)]
+        with autocast(device, self._decoding.bf16), editing(self._model.blocks, edits):
             logits = _logits(
                 self._network,
                 lines,
@@ -97,12 +101,19 @@ class LeftToRightDecoder(Decoder):
             tokens = np.concatenate([np.array(head, int), states[row.number, : row.length]])[:end]
             if self._network.family.blocks_span_the_context:  # it was trained on whole blocks only
                 tokens = np.pad(tokens, (0, end - len(tokens)), constant_values=MASK)
-            line = Line(self._with_mask_ids(tokens), offset, tuple(labels[row.number]))
+            edits = self._model.placed(rows.edits[row.number], row.context)[: len(tokens)]
+            numbers = self._numbered(edits, len(tokens)) if edits else 0
+            line = Line(self._with_mask_ids(tokens), offset, tuple(labels[row.number]), numbers)
             key = row.number if rows.conditions.requires_grad else line.key
-            same = inputs.setdefault(key, _Input(line))
+            same = inputs.setdefault(key, _Input(line, edits))
             same.rows.append(row)
             same.positions |= positions
         return list(inputs.values())
+
+    def _numbered(self, edits: RowEdits, length: int) -> np.ndarray:
+        known = self._edit_numbers
+        numbers = [known.setdefault(own, len(known)) for own in edits]
+        return np.array(numbers + [0] * (length - len(numbers)))
 
     def _with_mask_ids(self, tokens: np.ndarray) -> np.ndarray:
         masks = tokens == MASK

@@ -53,7 +53,7 @@ class HubModel(MaskedModel):
         super().__init__(source.name, network, codec, [], {}, codec.banned(vocabulary))
         self.max_length = family.positions(source, base) - codec.frame("").size
         self.default_length = min(family.length(codec.chat), self.max_length)
-        self.layers = len(network.blocks)
+        self.layers, self.shift = len(network.blocks), family.shift
         # An adapter is sampled as guidekit's own models are, whatever its base.
         self.ranks_after_temperature = family.ranks_after_temperature and not self.label_slots
         self.top_p_first = family.top_p_first and not self.label_slots
@@ -80,6 +80,10 @@ class HubModel(MaskedModel):
         if self.left_to_right:
             return LeftToRightDecoder(self, self.network, decoding, self.has_cache)
         return super().decoder(decoding)
+
+    @cached_property
+    def blocks(self) -> list[nn.Module]:
+        return [*self.network.blocks]
 
     def first_block(self, context: str, given: int, block: int | None) -> int:
         if not (block and self.origin.family.blocks_span_the_context):

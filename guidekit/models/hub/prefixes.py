@@ -13,11 +13,17 @@ class Line(NamedTuple):
     tokens: np.ndarray
     offset: int
     label: tuple[float, ...]
+    edits: np.ndarray | int = 0  # at each position, a number for the edits of its hidden states
+
+    @property
+    def inputs(self) -> np.ndarray:
+        """One number for each token with its edits."""
+        return self.tokens + (self.edits << 32)
 
     @property
     def key(self) -> tuple[Hashable, ...]:
         """Equal for equal lines. Sorted by it, the longest common prefix is a neighbour's."""
-        return self.offset, self.label, self.tokens.tobytes()
+        return self.offset, self.label, self.inputs.tobytes()
 
 
 def best_parents(
@@ -41,6 +47,6 @@ def _shared(old: Line, new: Line, block: int) -> int:
     if (old.offset, old.label) != (new.offset, new.label):
         return 0
     both = min(len(old.tokens), len(new.tokens))
-    differences = np.flatnonzero(old.tokens[:both] != new.tokens[:both])
+    differences = np.flatnonzero(old.inputs[:both] != new.inputs[:both])
     same = int(differences[0]) if len(differences) else both
     return max(0, same - (same - new.offset) % block)

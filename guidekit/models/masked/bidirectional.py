@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from guidekit.models.decoder import Decoder, Decoding, Query
+from guidekit.models.hidden import editing
 from guidekit.models.masked.rows import Row, Rows, served
 from guidekit.models.model import Model
 from guidekit.models.prediction import Prediction
@@ -37,15 +38,17 @@ class BidirectionalDecoder(Decoder):
         numbers = send([row.number for row in firsts], device)
         lengths = [row.length for row in firsts]
         entries, sources = served(copies)
-        return entries, self.logits(
-            rows.states[numbers, : max(lengths)],
-            rows.conditions[numbers],
-            send(sources, device),
-            rows.places[send(entries, device)],
-            [row.context for row in firsts],
-            self.decoding.skip_layers,
-            lengths,
-        )
+        edits = [self.model.placed(rows.edits[row.number], row.context) for row in firsts]
+        with editing(self.model.blocks, edits):
+            return entries, self.logits(
+                rows.states[numbers, : max(lengths)],
+                rows.conditions[numbers],
+                send(sources, device),
+                rows.places[send(entries, device)],
+                [row.context for row in firsts],
+                self.decoding.skip_layers,
+                lengths,
+            )
 
 
 def _copies(rows: Rows) -> dict[Row, list[Row]]:
@@ -58,7 +61,8 @@ def _copies(rows: Rows) -> dict[Row, list[Row]]:
     states, labels = rows.states.tolist(), rows.conditions.tolist()
     alike: dict[Hashable, list[Row]] = defaultdict(list)
     for row in rows.wanted:
-        alike[*states[row.number], *labels[row.number], row.length, row.context].append(row)
+        key = *states[row.number], *labels[row.number], row.length, row.context
+        alike[key, rows.edits[row.number]].append(row)
     return {same[0]: same for same in alike.values()}
 
 

@@ -74,6 +74,7 @@ class OwnMaskedModel(MaskedModel):
         )
         self.max_length = network.max_length
         self.layers = network.shape.layers
+        self.label_states = int(network.shape.condition_at == "token")
 
     @classmethod
     def load(cls, name: str, folder: Path, header: dict[str, Any], device: torch.device) -> Model:

@@ -32,6 +32,7 @@ class Rows:
         self.states = torch.cat([_padded(query.state, longest) for query in queries])
         self.conditions = torch.cat([query.condition(labels) for query in queries])
         self.places = torch.cat([query.places.flatten() for query in queries])
+        self.edits = [query.edits_of(row) for query in queries for row in range(len(query.state))]
 
         self.wanted: list[Row] = []
         number = entry = 0

@@ -1,6 +1,7 @@
 """The decoder of uniform-noise networks.
 
-What stands before a canvas is encoded without sight of it, so the cache is exact.
+What stands before a canvas is encoded without sight of it, so the cache is exact. Edits of hidden
+states reach only the canvas.
 """
 
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from guidekit.models.decoder import Decoder, Decoding, Query
+from guidekit.models.hidden import RowEdits, editing
 from guidekit.models.model import Model
 from guidekit.models.prediction import Prediction, TokenPrediction
 from guidekit.models.uniform.canvas import CanvasLevel
@@ -27,6 +29,7 @@ class _Row(NamedTuple):
     canvas: Tensor
     places: Tensor  # to predict, counted from the canvas's start
     memory: Tensor | None
+    edits: RowEdits
     is_wanted: bool
 
 
@@ -72,6 +75,7 @@ class CanvasDecoder(Decoder):
                 canvas=query.state[number, start : start + width],
                 places=query.places[number] - start,
                 memory=None if memory is None else memory[number],
+                edits=query.edits_of(number)[start : start + width],
                 is_wanted=query.counts[number] > 0,
             )
             rows.append(row)
@@ -90,6 +94,7 @@ class CanvasDecoder(Decoder):
         fault = f"the network does not run as a {family.name} model"
         with autocast(device, self._decoding.bf16), plugin_errors(fault), ExitStack() as hooks:
             encoded = [self._encoded(row.prefix, caches) for row in rows]
+            hooks.enter_context(editing(self._model.blocks, [row.edits for row in rows]))
             for number in self._decoding.skip_layers:
                 layer = family.canvas_layers(network)[number]
                 hooks.enter_context(layer.register_forward_hook(lambda _, inputs, __: inputs[0]))

@@ -1,13 +1,15 @@
 """A pretrained network as a model of the uniform process."""
 
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
-from guidekit.models.decoder import Decoder, Decoding
+from guidekit.models.decoder import Decoder, Decoding, Query
 from guidekit.models.hub.causal_codec import CausalCodec
 from guidekit.models.hub.model import digest_files, quick_digest
 from guidekit.models.hub.source import Source
@@ -45,6 +47,17 @@ class UniformModel(Model):
 
     def decoder(self, decoding: Decoding) -> Decoder:
         return CanvasDecoder(self, self._family, self.canvas.length, decoding)
+
+    @cached_property
+    def blocks(self) -> list[nn.Module]:
+        return [*self._family.canvas_layers(self.network)]
+
+    def _as_clean(self, query: Query) -> list[Query]:
+        """One for each canvas. End tokens fill the last."""
+        spare = -query.state.shape[1] % self.canvas.length
+        state = pad(query.state, (0, spare), value=min(self.end_tokens))
+        starts = torch.arange(0, state.shape[1], self.canvas.length, device=self.device)
+        return [replace(query, state=state, places=s.view(1, 1), counts=[1]) for s in starts]
 
     def defaults(self, unit: str | None) -> dict[str, Any]:
         return {"steps": self.canvas.steps, "temperature": self.canvas.first_temperature}

@@ -1,0 +1,39 @@
+"""Activation addition: Turner et al., 2308.10248. By mean difference: Rimsky et al., 2312.06681."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from guidekit import Guidance, HiddenEdit, Run, Step, option
+
+_EXAMPLE = Path(__file__).parent / "examples"
+
+
+class Activations(Guidance):
+    """Adds the difference of two sets' mean states to a layer's output: h + s·(toward − away)."""
+
+    name = "activations"
+    processes = ()
+    example = f'toward="{_EXAMPLE / "joyful.txt"}",away="{_EXAMPLE / "sad.txt"}"'
+    toward: str = option(..., "a file of texts to be like")
+    away: str = option(..., "a file of texts to be unlike")
+    layer: int | None = option(None, "counted from 0; the middle one unless given", low=0)
+    scale: float = option(1.0, "times the difference; 0 is off")
+
+    def start(self, run: Run) -> None:
+        self._layer = (run.model.layers - 1) // 2 if self.layer is None else self.layer
+        toward, away = run.read_texts(self.toward), run.read_texts(self.away)
+        self._direction = self._mean_state(run, toward) - self._mean_state(run, away)
+
+    def _mean_state(self, run: Run, texts: list[str]) -> Tensor:
+        """A first token is left out, as it often has a huge state that says nothing of its text."""
+        states = run.model.hidden(texts, self._layer)
+        return torch.cat([text[1:] if len(text) > 1 else text for text in states]).mean(0)
+
+    def edit_hidden(self, step: Step) -> HiddenEdit:
+        return HiddenEdit(self._layer, self._direction, self.scale * step.weight)
+
+
+def guidance_methods() -> list[type[Guidance]]:
+    return [Activations]
