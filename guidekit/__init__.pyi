@@ -4,9 +4,11 @@ from .data.labelling import label as label
 from .data.preparing import prepare as prepare
 from .diffusion.continuous.update import Move as Move
 from .diffusion.discrete.drawing import Draw as Draw
+from .diffusion.discrete.step import Choice as Choice
 from .diffusion.masked.order import Order as Order
 from .diffusion.masked.step import MaskedStep as MaskedStep
 from .diffusion.masked.step import Unmasking as Unmasking
+from .diffusion.uniform.step import UniformStep as UniformStep
 from .evaluation.evaluate import evaluate as evaluate
 from .evaluation.measure import Judged as Judged
 from .evaluation.measure import Measure as Measure

@@ -112,6 +112,8 @@ sampler = together(
     click.option("--contexts", metavar="FILE", help="Masked: one text for each row's context."),
     click.option("--prompt", metavar="TEXT", help="The beginning of each text."),
     click.option("--template", metavar="TEXT", help='A text with gaps: "Tom ___ because ___3."'),
+    click.option("--regex", metavar="PATTERN", help="Write only texts that match it in full."),
+    click.option("--json-schema", metavar="FILE", help="Write only JSON that this schema takes."),
     order,
     settings(),
     device,

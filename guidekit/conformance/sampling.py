@@ -14,6 +14,7 @@ from guidekit.conformance.names import AT_REST, INDEPENDENT, PURE_EDITS, REPEATS
 from guidekit.conformance.stand_ins import judge_stand_in
 from guidekit.diffusion.continuous.update import Move
 from guidekit.diffusion.discrete.drawing import Draw
+from guidekit.diffusion.discrete.step import Choice
 from guidekit.diffusion.masked.order import Order
 from guidekit.diffusion.masked.step import Unmasking
 from guidekit.diffusion.processes import PROCESSES
@@ -29,6 +30,7 @@ from guidekit.models.prediction import Prediction
 from guidekit.plugin.base import Plugin
 from guidekit.plugin.registry import Registry, Spec
 from guidekit.sampling.batch import run_batch
+from guidekit.sampling.dispatch import Call
 from guidekit.sampling.plan import plans
 from guidekit.sampling.requests import Requests
 from guidekit.sampling.sampler import Sampler, start_sampler
@@ -83,6 +85,19 @@ class _SameRequests(Guidance):
             run.withhold_label()
 
 
+class _SameDraw(Guidance):
+    """Draws as another run's plugin did, since a constraint holds at weight 0 too."""
+
+    processes = ()
+
+    def like(self, call: Call) -> "_SameDraw":
+        self.call = call
+        return self
+
+    def draw(self, step: Step, choice: Choice, prediction: Prediction) -> Tensor | None:
+        return replace(self.call, store=step.store)(step, choice=choice, prediction=prediction)
+
+
 class SamplingChecks:
     """`order` is the one under which a method or a schedule is checked."""
 
@@ -129,6 +144,7 @@ class SamplingChecks:
     def at_rest(self) -> str | None:
         sampler = self._start(self.plugins, weight=0)
         reference: list[Plugin] = [_SameRequests().like(sampler.run)]
+        reference += [_SameDraw().like(call) for call in sampler.calls["draw"]]
         if sampler.run.withholding and sampler.run.combiner:  # a method that is never conditional
             reference.append(self.registry.create("none", Guidance))
         if not _are_close(self._trace(sampler), self._trace(self._start(reference, weight=0))):
@@ -240,7 +256,7 @@ def _tensors(value: Any) -> Iterator[Tensor]:
     elif isinstance(value, Step):
         yield from _tensors([value.x_t, value.previous, value.condition])
         yield from _tensors([value.known, value.free, value.model.embeddings])
-    elif isinstance(value, Move | Unmasking | Acceptance | Draw):
+    elif isinstance(value, Move | Unmasking | Acceptance | Draw | Choice):
         yield from _tensors(vars(value))
     elif isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from guidekit.models.classifiers.masked import BagShape, MaskedClassifier
+from guidekit.models.codec import ByteLevelCodec
 from guidekit.models.continuous.denoiser import ConditionedShape
 from guidekit.models.judges.base import Judge
 from guidekit.models.judges.function import FunctionJudge
@@ -64,12 +65,20 @@ def uniform_stand_in(device: str) -> Iterator[Model]:
         "attention": "block-causal",
         "reads_masks": False,
         "self_conditioned": True,
-        "end_tokens": frozenset([0]),
         "canvas": canvas,
         "defaults": lambda *_: {"temperature": canvas.first_temperature},
     }
     with masked_stand_in(device), mock.patch.multiple(OwnMaskedModel, create=True, **uniform):
-        yield load_model(device=device)
+        model = load_model(device=device)
+        model.codec = _EndingCodec(model.tokenizer)
+        yield model
+
+
+class _EndingCodec(ByteLevelCodec):
+    end_tokens = frozenset([0])
+
+    def decode(self, rows: list[list[int]]) -> list[str]:
+        return super().decode([row[: [*row, 0].index(0)] for row in rows])
 
 
 def _scrambled(network: MaskedDenoiser) -> MaskedDenoiser:

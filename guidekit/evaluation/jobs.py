@@ -38,7 +38,12 @@ _BASELINES = [
     Method(cells.PLAIN, {"guidance": ["cfg"], "scale": 1}),
 ]
 # A method that gives one of a pair replaces both of the comparison's.
-_ALTERNATIVES = [{"context", "contexts"}, {"prompt", "template"}, {"model", "family"}]
+_ALTERNATIVES = [
+    {"context", "contexts"},
+    {"prompt", "template"},
+    {"regex", "json_schema"},
+    {"model", "family"},
+]
 _log = logging.getLogger(__name__)
 
 

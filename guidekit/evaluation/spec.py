@@ -1,5 +1,6 @@
 """What a comparison is to run, from arguments and from a TOML file."""
 
+import json
 import logging
 import re
 from collections.abc import Mapping
@@ -24,6 +25,7 @@ _ONLY_FOR_METHODS = ("guidance", "scale", "schedule", "mask_last", "judge", "lab
 _ONLY_FOR_ALL = ("n", "unit", "seed", "batch_size", "compile", "cuda_graphs", "targets", "device")
 _JUDGES = {"judge": "labels", "score_judge": "score_labels"}
 _NOT_FOR_SAMPLE = ("corpus", "sources", *_JUDGES, *_JUDGES.values())
+_PATHS = {"model", "targets", "contexts", "json_schema", "corpus", "sources", *_JUDGES}
 _WORD = re.compile(r"""(?:[^\s"']|"[^"]*"|'[^']*')+|(["'])""")
 _QUOTED = re.compile(r""""([^"]*)"|'([^']*)'""")
 _PLUGIN_WITH_OPTIONS = re.compile(r"(--[\w-]+=)?[\w+-]+:\w+=")
@@ -44,6 +46,8 @@ class Shared(Settings):
     contexts: str | None = None
     prompt: str | None = None
     template: str | None = None
+    regex: str | None = None
+    json_schema: str | None = None
     device: str = "auto"
     corpus: str | None = None
     judge: str = "builtin"
@@ -109,6 +113,8 @@ def read_spec(path: files.PathLike | None, given: Mapping[str, Any]) -> Spec:
     values |= given
     reading = ReadOptions.take(values, where)
     judges = _take_judges(values)
+    if isinstance(values.get("json_schema"), Mapping):
+        values["json_schema"] = json.dumps(dict(values["json_schema"]), default=str)
     lists = {key: files.as_list(values.pop(key, ())) for key in _LISTS}
     if unknown := sorted(values.keys() - Shared.describe().keys()):
         valid = listing([*_LISTS, *Shared.describe(), *ReadOptions.describe()])
@@ -165,7 +171,7 @@ def _from_file(path: Path) -> dict[str, Any]:
         return str(path.parent / value) if beside else value
 
     values = files.read_toml(path)
-    for key in values.keys() & {"model", "targets", "contexts", "corpus", "sources", *_JUDGES}:
+    for key in values.keys() & _PATHS:
         values[key] = located(values[key])
     return values | {
         "plugins": [located(file) for file in files.as_list(values.get("plugins", ()))]

@@ -10,12 +10,14 @@ class Guidance(Plugin):
     """A guidance method. Its methods that are named as sampling hooks are called by the loop.
 
     `judge_use` says whether it can steer by `run.judge`, or cannot steer without a judge.
+    `suggested_order` takes the place of the model's own order, unless the user gives one.
     """
 
     abstract = True
     _kind = "guidance method"
     processes: ClassVar[tuple[str, ...]] = ("continuous",)
     judge_use: ClassVar[Literal["optional", "required"] | None] = None
+    suggested_order: ClassVar[str | None] = None
 
 
 class Schedule(Plugin):

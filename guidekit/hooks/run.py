@@ -1,8 +1,10 @@
 """One run of the sampler as plugins see it, and what they may ask of it."""
 
+import json
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from inspect import ismethod
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from guidekit.models.judges.base import Judge
 from guidekit.models.level import Level
 from guidekit.models.model import Model
 from guidekit.plugin.base import Plugin
+from guidekit.support import files
 from guidekit.support.errors import GuidekitError
 from guidekit.support.files import PathLike
 from guidekit.support.labels import ROUNDING
@@ -47,6 +50,8 @@ class Run:
     typed: Sequence[str] = ()
     withholding: bool = False
     never_shows_label: bool = False
+    room: int = 1
+    layout_checks: list[Callable[[Sequence[int]], None]] = field(default_factory=list)
     step_checks: list[Callable[[int], None]] = field(default_factory=list)
     texts_read: dict[str, list[str]] = field(default_factory=dict)  # by the file's name
     _steered_by: list[Mapping[str, float] | None] = field(default_factory=list)
@@ -79,11 +84,20 @@ class Run:
         """The one plugin that makes a prediction of its branches."""
         return next((p for p in self.plugins if callable(getattr(p, "combine", None))), None)
 
+    @property
+    def drawer(self) -> Plugin | None:
+        """The one plugin that draws the tokens."""
+        return next((p for p in self.plugins if ismethod(getattr(p, "draw", None))), None)
+
     # What a plugin may ask for in `start`.
 
     def ask_for_rows(self, slots: int) -> None:
         """Sample at least this many rows for each text, for `select` to choose among."""
         self.slots = max(self.slots, slots)
+
+    def ask_for_room(self, tokens: int) -> None:
+        """Unless a length is given, let each text have at least this many tokens."""
+        self.room = max(self.room, tokens)
 
     def predict_block(self) -> None:
         """Give x0 every place that the network sees at once: the text, or the block in hand."""
@@ -110,6 +124,10 @@ class Run:
     def check_steps(self, check: Callable[[int], None]) -> None:
         """Have `check` called with each text's number of steps, before the text is begun."""
         self.step_checks.append(check)
+
+    def check_layouts(self, check: Callable[[Sequence[int]], None]) -> None:
+        """Have `check` called with each text's tokens, negative where free, before it is begun."""
+        self.layout_checks.append(check)
 
     def withhold_label(self, *, in_all_branches: bool = False) -> None:
         """Unless a plugin of this run combines, never give the denoiser the label.
@@ -142,7 +160,7 @@ class Run:
         if self.model.left_to_right and self.unit:  # it ends its texts by itself
             least += self.model.usual_length(self.unit) - 1
             return min(max(least, self.settings.min_length or 0), self.model.max_length)
-        least = max(least, self.settings.min_length or 0)
+        least = max(least, self.room, self.settings.min_length or 0)
         if self.unit is None:
             return min(max(least, self.model.default_length), self.model.max_length)
         counts = np.array(self.model.statistics[self.unit].lengths[least:])
@@ -158,6 +176,12 @@ class Run:
         if not self.texts_read[name]:
             raise GuidekitError(f"{name} has no rows with text")
         return list(self.texts_read[name])
+
+    def read_json(self, file: PathLike) -> Any:
+        """The value in a JSON file. Rows record its digest."""
+        value = files.read_json(file)
+        self.texts_read[os.fspath(file)] = [json.dumps(value)]
+        return value
 
     def load_partner(self, name: PathLike) -> Model:
         """Another model that can read this one's state."""

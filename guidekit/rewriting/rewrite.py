@@ -82,6 +82,8 @@ class _Rewriting(Guidance):
 
     def start(self, run: Run) -> None:
         run.require_whole_text("it fills gaps between the words that stay")
+        if run.drawer:
+            raise GuidekitError(f"it keeps words that {run.drawer.name} has no say in")
         run.give_tokens(lambda _: [Free.ANY], Free.allowed(run.model))  # each edit brings its own
         if run.judge:
             run.judge.check_knows(run.labels, "the target")

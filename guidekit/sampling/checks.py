@@ -89,6 +89,13 @@ def prediction(step: Step, call: Call, given: Any) -> Prediction:
     return given
 
 
+def drawn(step: Step, call: Call, tokens: Any, needed: Tensor) -> Tensor:
+    expected = _described(step.places)
+    if _described(tokens) != expected:
+        raise _wrong(step, call, f"{expected}, not {_described(tokens)}")
+    return _within(step, call, tokens.where(needed, 0), range(step.model.x0_size), "a token")
+
+
 def rejected(step: Step, call: Call, mask: Any) -> Tensor:
     expected = _described(step.free)
     if _described(mask) != expected:

@@ -1,8 +1,9 @@
 """All that decides a run's texts. Rows record it, and `compare` keys its cache by it."""
 
 from collections.abc import Mapping, Sequence
-from copy import copy
+from copy import copy, deepcopy
 from dataclasses import dataclass, fields, replace
+from os import PathLike, fspath
 from typing import Any, Self, TypeVar
 
 from guidekit.data.options import ReadOptions
@@ -44,6 +45,8 @@ class SampleConfig:
     contexts: Contexts | None = None
     prompt: str | None = None
     template: str | None = None
+    regex: str | None = None
+    json_schema: files.PathLike | Mapping[str, Any] | None = None
     update: UpdateRule | None = None
     plugins: Registry
     reading: ReadOptions
@@ -73,9 +76,17 @@ class SampleConfig:
             self,
             model=model,
             guidance=[_with_options(spec, tuned) for spec in self.guidance],
-            order=defaults.get("order") if self.order is None else self.order,
+            order=self._order_for(defaults.get("order")),
         )
         return replace(config, settings=with_defaults(self.settings, model, config.new_order()))
+
+    def _order_for(self, usual: Spec | None) -> Spec | None:
+        """`usual` is the model's own order, if it has any."""
+        if self.order is not None or usual is None:
+            return self.order
+        plugins = [*self.new_methods(), *self.new_shaping_plugins()]
+        suggested = (plugin.suggested_order for plugin in plugins if isinstance(plugin, Guidance))
+        return next(filter(None, suggested), usual)
 
     def _check_process(self, model: Model) -> None:
         """Refuse an argument that belongs to other processes."""
@@ -114,6 +125,10 @@ class SampleConfig:
             plugins.append(
                 self._new("infill", Guidance, prompt=self.prompt, template=self.template)
             )
+        if self.regex is not None:
+            plugins.append(self._new("regex", Guidance, pattern=self.regex))
+        if self.json_schema is not None:
+            plugins.append(self._new("json", Guidance, schema=self.json_schema))
         return plugins
 
     def new_order(self) -> Order | None:
@@ -130,6 +145,7 @@ class SampleConfig:
         """
         assert isinstance(self.model, Model)
         schedule = None if self.schedule is None else self._new(self.schedule, Schedule)
+        schema = self.json_schema
         arguments = {
             "model": self.model.name,
             "family": self.model.family,
@@ -143,6 +159,8 @@ class SampleConfig:
             "contexts": record.recorded_rows(self.contexts, "context"),
             "prompt": self.prompt,
             "template": self.template,
+            "regex": self.regex,
+            "json_schema": fspath(schema) if isinstance(schema, PathLike) else deepcopy(schema),
             "plugins": self.plugins.files,
             "update": self.update
             and record.unrecorded("an update rule of their own", "give it again"),

@@ -62,6 +62,14 @@ def calls_by_hook(plugins: Sequence[Plugin]) -> Calls:
             f"{listing(names[:-1])} and {names[-1]} each combine the branches, so only one of them "
             "can be given; methods with no combine hook can join it (see guidekit plugins)"
         )
+    if len(names := [call.name for call in calls["draw"]]) > 1:
+        raise GuidekitError(
+            f"{listing(names[:-1])} and {names[-1]} each draw the tokens, "
+            "so only one of them can be given"
+        )
+    # The plugin that draws edits last, so that it can hold what it drew against the others' edits.
+    drawers = {call.place for call in calls["draw"]}
+    calls["edit_state"].sort(key=lambda call: call.place in drawers)
     return calls
 
 

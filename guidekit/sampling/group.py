@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from guidekit.diffusion.discrete.step import Choice
 from guidekit.hooks import noise
 from guidekit.hooks.branch import Branch
 from guidekit.hooks.step import Step
@@ -113,6 +114,11 @@ class Group:
 
     def predict(self, step: Step, branch: Branch, level: Level) -> Prediction:
         return self.predictor.predict_aside(step, branch, level)
+
+    def draw(self, step: Step, prediction: Prediction, choice: Choice) -> Tensor | None:
+        (call,) = self.calls["draw"]
+        tokens = call(step, choice=choice, prediction=prediction)
+        return None if tokens is None else checks.drawn(step, call, tokens, choice.needed)
 
     def redraw(self, step: Step, prediction: Prediction) -> Tensor:
         return self.process.hold_state(step, *self.move(step, prediction))

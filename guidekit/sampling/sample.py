@@ -84,6 +84,8 @@ def sample(
     contexts: Contexts | None = None,
     prompt: str | None = None,
     template: str | None = None,
+    regex: str | None = None,
+    json_schema: files.PathLike | Mapping[str, Any] | None = None,
     plugins: PluginFiles | Registry = (),
     observers: Iterable[Guidance | Callable[..., None]] = (),
     watch: bool = False,

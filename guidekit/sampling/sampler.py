@@ -40,6 +40,8 @@ class Sampler:
         if context:
             self.run.model.check_room(context, len(tokens))
         shape = self.process.shape(tokens, context)
+        for check_layout in self.run.layout_checks:
+            check_layout(tokens)
         for check in self.run.step_checks if shape.free_count else ():
             check(len(self.process.levels(shape)) - 1)
         return shape

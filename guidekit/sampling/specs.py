@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from guidekit.diffusion.continuous.update import Move
+from guidekit.diffusion.discrete.step import Choice
 from guidekit.diffusion.masked.step import Unmasking
 from guidekit.hooks.branch import Branch
 from guidekit.hooks.run import Run
@@ -40,6 +41,10 @@ def edit_prediction(
     step: Step, prediction: Prediction, predictions: dict[str, Prediction]
 ) -> Prediction | None:
     """Another prediction, or None to leave it."""
+
+
+def draw(step: Step, choice: Choice, prediction: Prediction) -> Tensor | None:
+    """(rows, places) tokens in the place of the loop's draw. At most one plugin of a run has it."""
 
 
 def reject(step: Step, state: Tensor) -> Tensor | None:

@@ -2,10 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor
 
+from guidekit.diffusion.discrete.step import Choice, DiscreteStep
 from guidekit.hooks.step import Step
 from guidekit.models.codec import MASK
 from guidekit.models.prediction import FLOOR, Prediction
@@ -13,6 +15,10 @@ from guidekit.support.errors import GuidekitError
 
 # The arguments of `sample` that every discrete process takes.
 ARGUMENTS = ("context", "contexts", "top_p", "top_k", "min_length")
+_ALL_BANNED = (
+    "no token is left for a place: "
+    "the methods, the given words and the model ban them all between them"
+)
 
 
 @dataclass(frozen=True)
@@ -37,22 +43,54 @@ def draw(step: Step, prediction: Prediction, temperature: float) -> Draw:
     settings, model = step.run.settings, step.model
     logits = allowed_logits(step, prediction)
     nothing_left = logits.amax(-1).isneginf() & step.changing
-    step.loop.require(~nothing_left.any(), _all_banned(step))
+    step.loop.require(~nothing_left.any(), GuidekitError(f"at step {step.index}, {_ALL_BANNED}"))
 
     if settings.presence_penalty:
         present = _present_tokens(step.x_t, model.x0_size) & ~model.end_mask
         logits -= settings.presence_penalty * present[:, None]
     if temperature:
-        logits = _truncated(step, logits.div_(temperature))
-        tokens = categorical(logits, step.gumbel("token", 2, group_size(model.x0_size)))
-    else:
-        tokens = logits.argmax(-1)
+        logits /= temperature
+    tokens = _by_a_plugin(step, prediction, logits, greedy=not temperature)
+    if model.ranks_after_temperature or (tokens is None and temperature):
+        logits = _truncated(step, logits)
+    if tokens is None:
+        tokens = categorical(logits, _noise(step)) if temperature else logits.argmax(-1)
 
     if not model.ranks_after_temperature:
         return Draw(tokens, prediction.x0)
-    if not temperature:
-        logits = _truncated(step, logits)
     return Draw(tokens, logits.log_softmax(-1).nan_to_num(FLOOR).clamp(min=FLOOR))
+
+
+def likeliest(step: Step, prediction: Prediction, logits: Tensor) -> Tensor:
+    """The likeliest token for each place, or those that a plugin's `draw` takes for that."""
+    tokens = _by_a_plugin(step, prediction, logits, greedy=True)
+    return logits.argmax(-1) if tokens is None else tokens
+
+
+def _by_a_plugin(step: Step, prediction: Prediction, logits: Tensor, greedy: bool) -> Tensor | None:
+    """Top-k and top-p wait until it picks, so they cut only among the tokens that it allows."""
+    if step.run.drawer is None:
+        return None
+    step, noise = cast(DiscreteStep, step), None if greedy else _noise(step)
+
+    def pick(columns: Tensor, logits: Tensor, rows: Tensor) -> Tensor:
+        if (logits.amax(-1).isneginf() & rows).any():
+            raise GuidekitError(_ALL_BANNED)
+        if noise is None:
+            return logits.argmax(-1)
+        own_noise = noise[torch.arange(len(noise), device=noise.device), columns]
+        return categorical(_truncated(step, logits), own_noise)
+
+    drawable = step.drawable
+    choice = Choice(logits, drawable, drawable & step.changing, step.settled, greedy, pick)
+    tokens = step.loop.draw(step, prediction, choice)
+    if tokens is not None and (past_the_text := step.changing & ~drawable).any():
+        tokens[past_the_text] = logits[past_the_text].argmax(-1)
+    return tokens
+
+
+def _noise(step: Step) -> Tensor:
+    return step.gumbel("token", 2, group_size(step.model.x0_size))
 
 
 def allowed_logits(step: Step, prediction: Prediction) -> Tensor:
@@ -66,13 +104,6 @@ def allowed_logits(step: Step, prediction: Prediction) -> Tensor:
     if least := step.run.settings.min_length:
         banned = banned | (model.end_mask & (step.places < least)[..., None])
     return torch.where(banned, -math.inf, prediction.x0)
-
-
-def _all_banned(step: Step) -> GuidekitError:
-    return GuidekitError(
-        f"at step {step.index}, no token is left for a place: "
-        "the methods, the given words and the model ban them all between them"
-    )
 
 
 def _present_tokens(state: Tensor, vocabulary: int) -> Tensor:

@@ -38,6 +38,8 @@ class Masked(Process):
         super().__init__(run)
         self.order = cast(ordering.Order, run.order)
         self.order_sets_the_pace = ordering.sets_the_pace(self.order)
+        # A plugin that draws may weigh every mask, also those that the order will not open.
+        self.predicts_only_winners = ordering.has_priority(self.order) and not run.drawer
         self.may_finish_early = self.order_sets_the_pace or self.model.left_to_right
         check_settings(run, self.order)
 
@@ -72,7 +74,7 @@ class Masked(Process):
         places = min(shape.free_count, self.settings.block or shape.free_count)
         if self.run.predicts_whole_blocks:
             places = places if self.model.left_to_right else shape.length
-        elif ordering.has_priority(self.order):
+        elif self.predicts_only_winners:
             largest_step = max(after - now for now, after in pairwise(self._pace(shape).opened))
             places = min(places, 2 * largest_step)  # twice, for remasking
         return max(places, 1) * self.model.x0_size / _MOST_ELEMENTS[self.model.device.type]
@@ -139,9 +141,10 @@ class Masked(Process):
         return self._with_places(step, schedule)
 
     def _with_places(self, step: MaskedStep, schedule: Pace) -> MaskedStep:
-        candidates = wanted = ordering.candidates(self.order, step)
+        candidates = ordering.candidates(self.order, step)
+        wanted = candidates if self.predicts_only_winners else step.eligible
         if self.run.predicts_whole_blocks:
-            wanted = candidates | self._block_in_hand(step, schedule)
+            wanted = wanted | self._block_in_hand(step, schedule)
 
         if step.edited or self.may_finish_early:  # only the device knows how many there are
             counts = wanted.sum(-1).tolist()
@@ -170,7 +173,7 @@ class Masked(Process):
             return 0
         if self.run.predicts_whole_blocks:
             return step.length
-        if ordering.has_priority(self.order) or opened == opened_next:
+        if self.predicts_only_winners or opened == opened_next:
             return opened_next - opened
         return schedule.block_at(step.index).stop - opened
 

@@ -161,7 +161,8 @@ class Uniform(Process):
     def _assess(self, step: UniformStep, prediction: Prediction) -> tuple[Tensor, ...]:
         """The draft, the accepted places, how long the draft has stood, and the rows that go on."""
         logits = drawing.allowed_logits(step, prediction).div_(step.temperature)
-        draft, entropy = logits.argmax(-1), torch.special.entr(logits.softmax(-1)).sum(-1)
+        draft = drawing.likeliest(step, prediction, logits)
+        entropy = torch.special.entr(logits.softmax(-1)).sum(-1)
 
         stable_for = (step.stable_for + 1) * (draft == step.draft).all(-1)
         is_stable = stable_for >= self.canvas.stable_steps

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from guidekit.hooks.step import Step
+from guidekit.diffusion.discrete.step import DiscreteStep
+from guidekit.models.codec import MASK
 
 
-class UniformStep(Step):
+class UniformStep(DiscreteStep):
     """Its `length` is rounded up to whole canvases, and the text is cut at `limit`."""
 
     limit: int
@@ -16,6 +17,16 @@ class UniformStep(Step):
     writing: Tensor  # (rows,), False once a row has finished this canvas, or its text
     draft: Tensor  # (rows, canvas), the likeliest tokens of the step before
     stable_for: Tensor  # (rows,), the steps in which that draft has not changed
+
+    @property
+    def settled(self) -> Tensor:
+        tokens = self.x_t[:, : self.limit].clone()
+        tokens[:, self.canvas.start :] = MASK
+        return tokens
+
+    @property
+    def drawable(self) -> Tensor:
+        return self.changing & (self.places < self.limit)
 
 
 @dataclass(frozen=True)

@@ -115,7 +115,8 @@ class Keywords(Guidance):
             return None
         new = (step.x_t == MASK) & (state != MASK)
         rejected = [self.avoided.blamed(state, new)] if self.avoided else []
-        if self.ends and step.weight * self.scale > 0:
+        # A plugin that draws decides where the text ends.
+        if self.ends and step.weight * self.scale > 0 and not self.run.drawer:
             new_ends = new & self.is_end[state]
             for span in self.wanted:
                 had_room = _chances.has_room(state.masked_fill(new_ends, MASK), span, self.is_end)

@@ -1,0 +1,168 @@
+"""A constraint's automaton, joined with all else that a run asks of a text."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property, lru_cache
+
+import torch
+from torch import Tensor
+
+from guidekit import MASK, Choice, Free, GuidekitError, Prediction, Run, Step
+from guidekit_plugins.methods._constraints import paths, patterns, vocabulary
+from guidekit_plugins.methods._constraints.automaton import character_automaton, check_size
+from guidekit_plugins.methods._constraints.expressions import Expression, without
+from guidekit_plugins.methods._constraints.tokens import token_automaton
+from guidekit_plugins.methods.keywords import Keywords
+
+MOST_WORK = 2**26  # a text's length times the edges
+
+
+class Guard:
+    """A layout lists a text's given tokens, with a mark of `Free` for each other place."""
+
+    def __init__(self, texts: Expression, run: Run, name: str) -> None:
+        self.run, self.model, self.name = run, run.model, name
+        texts = vocabulary.decoded_unchanged(_without_avoided_words(texts, run), self.model)
+        self.by_character = character_automaton(texts)
+        if not self.by_character.accepts.any():
+            raise GuidekitError("no text is valid; a text never begins or ends with a space")
+        self.automaton = token_automaton(self.by_character, self.model)
+        self.usable = ~self.model.banned
+        self.ends = self.model.end_mask.clone()
+        if (filler := self.automaton.filler) is not None:
+            self.usable[filler] = self.ends[filler] = True
+        self.fewest_tokens = self._fewest_tokens()
+        self._checked = lru_cache(maxsize=4096)(self._check)
+        self._finishing = lru_cache(maxsize=32)(self._finishing_of_layout)
+
+    # Before any pass.
+
+    def _fewest_tokens(self) -> int:
+        automaton, usable = self.automaton, self._classes_of(self.usable[None])[0]
+        seen, states = {0, automaton.start}, [automaton.start]
+        for count in range(self.model.max_length + 1):
+            if automaton.accepts[states].any():
+                return count
+            states = [*set(automaton.table[states][:, usable].unique().tolist()) - seen]
+            seen.update(states)
+            if not states:
+                raise GuidekitError(f"{self.model.name} has no tokens that spell a valid text")
+        raise GuidekitError(f"a valid text is over the limit of {self.model.max_length:,} tokens")
+
+    def check_layout(self, layout: Sequence[int]) -> None:
+        self._checked(tuple(layout))
+
+    def _check(self, layout: tuple[int, ...]) -> None:
+        try:
+            check_size(len(layout) * len(self.automaton.sources), MOST_WORK, "edges times tokens")
+            self._check_given_words(layout)
+            self._check_fit(layout)
+        except GuidekitError as error:
+            raise GuidekitError(f"{self.name}: {error}") from None
+
+    def _check_given_words(self, layout: Sequence[int]) -> None:
+        """A text shows them as they were typed, and the automaton reads them as tokens."""
+        spelt = self.model.codec.decode([[token for token in layout if token >= 0]])[0]
+        for words in map(str.strip, self.run.typed):
+            if words not in spelt:
+                raise GuidekitError(
+                    f"{self.model.name} spells {words!r} in another way, so give it as in {spelt!r}"
+                )
+
+    def _check_fit(self, layout: Sequence[int]) -> None:
+        if self._finishing(tuple(layout))[0, self.automaton.start]:
+            return
+        if len(layout) < self.fewest_tokens:
+            raise GuidekitError(
+                f"a valid text needs {self.fewest_tokens} tokens or more, "
+                f"and the length is {len(layout)}; raise --length"
+            )
+        given = " with the given words" if max(layout) >= 0 else ""
+        least = f" and --min-length {n}" if (n := self.run.settings.min_length) else ""
+        raise GuidekitError(f"no valid text{given} fits the length {len(layout)}{least}")
+
+    # In a step.
+
+    def draw(self, step: Step, choice: Choice, prediction: Prediction) -> Tensor:
+        layouts = self._layouts(step)[:, : choice.settled.shape[1]]
+        distinct, which = layouts.unique(dim=0, return_inverse=True)
+        finishing = torch.stack([self._finishing(tuple(row)) for row in distinct.tolist()])
+        finishing = finishing[which] if len(distinct) > 1 else finishing.expand(len(which), -1, -1)
+        if self.automaton.filler is not None:
+            choice = self._with_filler(self.automaton.filler, step, choice, prediction)
+        return paths.drawn(self.automaton, step, choice, finishing)
+
+    def _with_filler(
+        self, token: int, step: Step, choice: Choice, prediction: Prediction
+    ) -> Choice:
+        """The filler gets probability 1 wherever an end token would be allowed."""
+        allowed = step.places >= (self.run.settings.min_length or 0)
+        if step.known is not None and self.run.allowed is not None:
+            allowed &= self.run.allowed[_kinds(step.known.gather(1, step.places)), token]
+        if prediction.banned is not None:
+            allowed &= ~prediction.banned[..., token]
+        logits = choice.logits.clone()
+        certain = logits.amax(-1) if choice.greedy else logits.logsumexp(-1)
+        logits[..., token] = certain.where(allowed, -math.inf)
+        return replace(choice, logits=logits)
+
+    def can_finish(self, step: Step, settled: Tensor) -> Tensor:
+        """(rows,): whether the masks among these tokens can be filled to make a valid text."""
+        layouts = settled.where(settled != MASK, self._layouts(step)[:, : settled.shape[1]])
+        finishing = paths.can_finish(self.automaton, self._allowed_classes(layouts))
+        return finishing[:, 0, self.automaton.start]
+
+    def check_texts(self, texts: list[str]) -> None:
+        for text in texts:
+            if not self.by_character.matches(text):
+                raise GuidekitError(
+                    f"{text!r} is not valid: the tokenizer of {self.model.name} "
+                    "spells a token in more than one way, which the automaton cannot follow"
+                )
+
+    # What layouts allow.
+
+    def _layouts(self, step: Step) -> Tensor:
+        return torch.full_like(step.x_t, Free.ANY) if step.known is None else step.known
+
+    def _finishing_of_layout(self, layout: tuple[int, ...]) -> Tensor:
+        layouts = torch.tensor([layout], device=self.model.device)
+        return paths.can_finish(self.automaton, self._allowed_classes(layouts))[0]
+
+    def _allowed_classes(self, layouts: Tensor) -> list[Tensor]:
+        """A (rows, classes) mask for each position."""
+        allowed = []
+        for position, tokens in enumerate(layouts.T):
+            may_end = position >= (self.run.settings.min_length or 0)
+            free = self._classes_by_kind[may_end]
+            free = free[_kinds(tokens).clamp(max=len(free) - 1)]
+            given = paths.only_the_class_of(self.automaton, tokens)
+            allowed.append(given.where(tokens[:, None] >= 0, free))
+        return allowed
+
+    @cached_property
+    def _classes_by_kind(self) -> dict[bool, Tensor]:
+        """(kinds of free place, classes) masks, by whether the text may end there."""
+        tokens = self.usable[None] if self.run.allowed is None else self.usable & self.run.allowed
+        return {True: self._classes_of(tokens), False: self._classes_of(tokens & ~self.ends)}
+
+    def _classes_of(self, tokens: Tensor) -> Tensor:
+        """Which classes have a token in each row of a (rows, vocabulary) mask."""
+        counts = tokens.new_zeros(len(tokens), self.automaton.table.shape[1], dtype=torch.long)
+        return counts.index_add_(1, self.automaton.classes, tokens.long()) > 0
+
+
+def _kinds(marks: Tensor) -> Tensor:
+    """The row of `run.allowed` for each mark of a free place."""
+    return (-1 - marks).clamp(min=0)
+
+
+def _without_avoided_words(texts: Expression, run: Run) -> Expression:
+    """`keywords` only sees such a word once it is written, when the text may have no way round."""
+    avoiding = [plugin for plugin in run.plugins if isinstance(plugin, Keywords) and plugin.scale]
+    if words := [re.escape(word.strip()) for plugin in avoiding for word in plugin.avoid]:
+        pattern = rf"(?is)(.*[^a-z0-9])?({'|'.join(words)})([^a-z0-9].*)?"
+        return without(texts, patterns.fullmatch(pattern))
+    return texts

@@ -1,0 +1,444 @@
+"""Every text is valid by `re` or `jsonschema`, and is drawn as enumeration says."""
+
+import json
+import random
+import re
+import shutil
+from collections import Counter
+from itertools import product
+from pathlib import Path
+
+import jsonschema
+import pytest
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+import guidekit
+from exact_masked import WordCodec
+from guidekit import Guidance, GuidekitError, testing
+from guidekit.conformance import names
+from guidekit.conformance.stand_ins import uniform_stand_in
+from guidekit.models.masked.model import MaskedModel, MaskedNetwork
+from guidekit_plugins.methods._constraints import numbers, patterns, schemas, strings
+from guidekit_plugins.methods._constraints.automaton import character_automaton
+from stand_ins import SIZES, write_training_arguments
+
+PERSON = Path(__file__).parents[2] / "examples" / "person.json"
+SCRIPTS = r"[ж-я]{2} [猫犬]😀?(, \d)+"
+
+
+def texts(model, **options):
+    return [x.text for x in guidekit.sample(model=model, **{"guidance": (), "n": 3} | options)]
+
+
+def assert_match(pattern, model, **options):
+    written = texts(model, regex=pattern, **options)
+    assert written
+    assert [text for text in written if not re.fullmatch(pattern, text)] == []
+    return written
+
+
+@pytest.fixture(scope="module")
+def kinds(networks, tmp_path_factory):
+    blocks = shutil.copytree(networks.qwen, tmp_path_factory.mktemp("blocks") / "qwen")
+    write_training_arguments(blocks, block_size=4)
+    folders = {"no end": networks.bert, "dream": networks.dream, "causal": networks.qwen2}
+    folders["blocks"] = blocks
+    return {kind: guidekit.load_model(folder, device="cpu") for kind, folder in folders.items()}
+
+
+@pytest.fixture(params=["no end", "dream", "causal", "blocks", "uniform"])
+def model(request, kinds):
+    if request.param == "uniform":
+        with uniform_stand_in("cpu") as uniform:
+            yield uniform
+    else:
+        yield kinds[request.param]
+
+
+# The draw, against enumeration.
+
+PIECES = ["a", "b", "ab", " ", "ba", "."]
+END = PIECES.index(".")
+LOGITS = torch.randn(4, len(PIECES), generator=torch.Generator().manual_seed(3))
+
+
+class Fixed(MaskedNetwork):
+    """Its places are independent, so every order must give the joint draw's distribution."""
+
+    mask_id, pads = len(PIECES), False
+
+    def __init__(self):
+        super().__init__()
+        self.table = torch.nn.Parameter(LOGITS)
+
+    def forward(self, tokens, attention, condition, rows, places, skip_layers=()):
+        return self.table[places]
+
+
+class EndingCodec(WordCodec):
+    end_tokens = frozenset([END])
+
+    def decode(self, rows):
+        return [spelt(row).strip() for row in rows]
+
+
+class Tiny(MaskedModel):
+    max_length, layers, embeddings = 4, 1, torch.eye(len(PIECES))
+    save = compile = None
+
+    def __init__(self):
+        tokenizer = Tokenizer(models.WordLevel({x: i for i, x in enumerate(PIECES)}, "a"))
+        tokenizer.decoder = decoders.Fuse()
+        banned = torch.zeros(len(PIECES), dtype=torch.bool)
+        super().__init__("tiny", Fixed(), EndingCodec(tokenizer), [], {}, banned)
+
+    def defaults(self, unit):
+        return {"order": "random", "temperature": 1.0}
+
+
+def spelt(tokens):
+    return "".join(PIECES[token] for token in tokens).partition(".")[0]
+
+
+def enumerated(pattern, temperature):
+    """The weight of each valid row of tokens."""
+    p = (LOGITS.double() / temperature).softmax(-1)
+    rows = product(range(len(PIECES)), repeat=4)
+    valid = (row for row in rows if re.fullmatch(f" ?({pattern})", spelt(row)))
+    return {row: float(p[range(4), row].prod()) for row in valid}
+
+
+@pytest.mark.parametrize(
+    "options", [{"steps": 1}, {"order": "left"}, {"order": "random", "steps": 2}], ids=str
+)
+def test_texts_are_as_frequent_as_enumeration_says(options):
+    pattern, n, expected = "a|ab|b+? a{1,2}|(ba){2}", 3000, Counter()
+    for row, weight in enumerated(pattern, 0.8).items():
+        expected[spelt(row).strip()] += weight
+    settings = {"n": n, "length": 4, "temperature": 0.8, "batch_size": n}
+    seen = Counter(texts(Tiny(), regex=pattern, **settings, **options))
+    assert seen.keys() <= expected.keys()
+    for text, weight in expected.items():
+        p = weight / expected.total()
+        assert abs(seen[text] - n * p) < 4 * (n * p * (1 - p)) ** 0.5 + 1, text
+
+
+@pytest.mark.parametrize("temperature", [0, 1e-4])
+@pytest.mark.parametrize("pattern", ["[ab]{5}", "b+ a+", "a*b"])
+def test_greedily_it_takes_the_best_path(pattern, temperature):
+    weights = enumerated(pattern, 1)
+    best = spelt(max(weights, key=weights.get)).strip()
+    assert texts(Tiny(), regex=pattern, length=4, temperature=temperature) == [best] * 3
+
+
+def test_past_the_block_a_state_counts_if_it_can_finish():
+    """So the first token is as frequent as it is likely, among those that lead anywhere."""
+    n, p = 2000, LOGITS[0].softmax(-1)
+    written = texts(Tiny(), regex="a{4}|b.*", length=4, block=1, n=n, batch_size=n, min_length=4)
+    possible = p[[PIECES.index(piece) for piece in ("a", "b", "ba", " ")]]
+    assert written.count("aaaa") / n == pytest.approx(float(possible[0] / possible.sum()), abs=0.04)
+
+
+# Every kind of model, beside everything else.
+
+
+def by_length(texts):
+    return [len(text) % 5 for text in texts]
+
+
+def test_any_script_on_every_kind_of_model_whatever_the_batch(model):
+    together = assert_match(SCRIPTS, model, length=24, temperature=1)
+    assert texts(model, regex=SCRIPTS, length=24, temperature=1, batch_size=1) == together
+    assert len(set(together)) > 1
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"guidance": "cfg", "context": "Tom came home.", "top_k": 1},
+        {"guidance": "reward:k=2", "judge": by_length, "temperature": 1},
+        {"guidance": "particles:k=2,every=2", "judge": by_length, "top_p": 0.1, "temperature": 1},
+        {"guidance": "keywords:avoid=b/ab", "temperature": 0},
+        {"prompt": "The", "min_length": 9},
+    ],
+    ids=lambda options: str(next(iter(options.values()))),
+)
+def test_beside_other_methods_and_settings(model, options):
+    if model.process == "uniform" and "avoid" in options.get("guidance", ""):
+        return  # `keywords` is not for that process
+    written = assert_match(r"(The )?[ab]{1,2}( [ab]{1,2}){1,4}:", model, length=11, **options)
+    if "avoid" in options.get("guidance", ""):
+        assert not re.search(r"\ba?b\b", " ".join(written))
+
+
+@pytest.mark.parametrize("kind", ["no end", "dream", "blocks"])
+def test_a_plugins_edits_leave_a_valid_text(kinds, kind):
+    """`reward` mixes the edits of `remask` into other draws. The constraint is named first."""
+    pattern = "a{10}|b{10}|c{3}"
+    guidance = [{"name": "regex", "pattern": pattern}, "remask:scale=0.5", "reward:k=3"]
+    options = {"length": 12, "steps": 18, "temperature": 2, "order": "random", "n": 6}
+    written = texts(kinds[kind], guidance=guidance, judge=by_length, **options)
+    assert all(re.fullmatch(pattern, text) for text in written)
+
+
+def test_an_edit_that_leaves_no_valid_text_is_undone(model):
+    class Vandal(Guidance):
+        processes = ()
+
+        def edit_state(self, step, state):
+            return state.where(state < 0, step.model.encode("x", after_space=False)[0])
+
+    guidance = [{"name": "regex", "pattern": "[0-9]+"}, Vandal()]
+    assert all(text.isdigit() for text in texts(model, guidance=guidance, length=6))
+
+
+ORDERS = [x["name"] for x in guidekit.list_plugins() if x["kind"] == "order"]
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_under_every_order(kinds, order):
+    assert_match(SCRIPTS, kinds["no end"], length=18, order=order)
+    assert_match(SCRIPTS, kinds["dream"], length=18, order=order, block=5)
+
+
+def test_a_template_keeps_its_words_under_blocks_and_few_steps(kinds):
+    for kind in "no end", "dream":
+        options = {"template": "The ___ is ___.", "length": 12, "block": 3, "steps": 2}
+        assert_match(r"The [a-z]{3,9} is \d+\.", kinds[kind], **options)
+        assert_match(r"The [a-z]+ \d+\.|The \d{9}.*", kinds[kind], template="The ___1 ___3.")
+
+
+def test_a_text_may_be_short_and_gets_room_if_no_length_is_given(kinds):
+    assert set(assert_match("yes|no", kinds["no end"], length=12, order="random")) <= {"yes", "no"}
+    assert_match(r"(\d,){15}", kinds["no end"], n=1)
+    assert_match("No", "stories", length=8, n=1)
+
+
+def bert_with(tokenizer, folder):
+    import transformers as hf
+
+    wrapped = hf.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, mask_token="[MASK]", pad_token="[PAD]", unk_token="[UNK]"
+    )
+    torch.manual_seed(0)
+    hf.BertForMaskedLM(hf.BertConfig(vocab_size=len(wrapped), **SIZES)).save_pretrained(folder)
+    wrapped.save_pretrained(folder)
+    return guidekit.load_model(folder, device="cpu")
+
+
+def numbered(pieces):
+    return {piece: token for token, piece in enumerate(["[PAD]", "[UNK]", "[MASK]", *pieces])}
+
+
+def test_wordpiece_joins_words_and_lowers_their_case(tmp_path):
+    from tokenizers import normalizers
+
+    pieces = ["can", "t", "s", "'", ".", "##t", "##s", "##'", "##can"]
+    tokenizer = Tokenizer(models.WordPiece(numbered(pieces)))
+    tokenizer.normalizer = normalizers.Lowercase()
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    tokenizer.decoder = decoders.WordPiece()
+    model = bert_with(tokenizer, tmp_path)
+    assert_match(r"[a-z]+( ' [ts]| t|'s)+\.", model, length=7, n=40, temperature=5)
+    with pytest.raises(GuidekitError, match="spells 'Can' in another way"):
+        texts(model, regex="[a-z ]+", prompt="Can")
+    with pytest.raises(GuidekitError, match="no tokens that spell"):
+        texts(model, regex="Can")
+
+
+def test_sentencepiece_spells_other_characters_in_bytes(tmp_path):
+    pieces = ["a", "▁", "▁a", "é", *(f"<0x{byte:02X}>" for byte in range(256))]
+    tokenizer = Tokenizer(models.BPE(numbered(pieces), [("▁", "a")], byte_fallback=True))
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+    model = bert_with(tokenizer, tmp_path)
+    assert_match(r"a é[^\x00-\x7f\ufffd]{2}猫", model, length=14, n=20, order="random")
+
+
+# Random patterns and schemas.
+
+
+def random_pattern(rng, depth=3):
+    if not depth:
+        return rng.choice(["a", "b", "é", "[ab]", "[^a]", ".", r"\d", r"\s", "(?i:A)", "", "ab"])
+    first, second = random_pattern(rng, depth - 1), random_pattern(rng, rng.randrange(depth))
+    count = rng.choice(["*", "+?", "?", "{2}", "{,2}", "{1,}"])
+    return rng.choice([first + second, f"({first}|{second})", f"({first}){count}"])
+
+
+def test_random_patterns_take_just_the_texts_that_re_takes():
+    rng = random.Random(0)
+    trials = ["".join(x) for size in range(4) for x in product("abAé1\n", repeat=size)]
+    for _ in range(40):
+        ahead = rng.choice(["", "", "^", "^(?=.*b)", "(?!a$)"])
+        pattern = ahead + random_pattern(rng) + rng.choice(["", "$", r"\Z", "|^b"])
+        for ours, theirs in (patterns.fullmatch, re.fullmatch), (patterns.search, re.search):
+            automaton = character_automaton(ours(pattern))
+            wrong = [x for x in trials if automaton.matches(x) != bool(theirs(pattern, x))]
+            assert wrong == [], pattern
+
+
+def test_random_patterns_on_a_random_network(kinds):
+    rng = random.Random(1)
+    for seed in range(12):
+        model, pattern = rng.choice([*kinds.values()]), f"<{random_pattern(rng)}>"
+        assert_match(pattern, model, length=16, seed=seed, temperature=2)
+
+
+def random_schema(rng, depth=2):
+    low = rng.choice([-120, -2.5, 0, 0.25, 7])
+    scalars = [
+        {"type": "integer", "minimum": low, "exclusiveMaximum": low + rng.choice([2, 150])},
+        {"type": "number", "exclusiveMinimum": low, "maximum": low + 0.5},
+        {"type": "string", "minLength": 1, "maxLength": rng.randint(1, 3)},
+        {"type": ["string", "null"], "pattern": '^["\\\\é]+$|b', "maxLength": 2},
+        {"type": "string", "format": rng.choice(["date", "email", "ipv4"])},
+        {"enum": [1, "a\n", None, {"b": [True]}], "type": ["string", "object"]},
+        {"enum": ["a", "bcd", 3, 30], "minLength": 2, "maximum": 5},
+        {"$ref": "#/$defs/small", "minimum": 2},
+        {"oneOf": [{"type": "boolean"}, {"const": 1}]},
+    ]
+    if not depth:
+        return rng.choice(scalars)
+    a, b = random_schema(rng, depth - 1), random_schema(rng, 0)
+    required = rng.sample("ab", rng.randint(0, 2))
+    fields = {"type": "object", "properties": {"a": a, "b": b}, "required": required}
+    tagged = [{"properties": {"k": {"const": k}, "v": v}} for k, v in enumerate([a, b])]
+    return rng.choice(
+        [
+            fields,
+            fields | {"dependentRequired": {"a": ["b"]}, "additionalProperties": False},
+            {"type": "object", "additionalProperties": b},
+            {"type": "object", "required": ["k"], "oneOf": tagged},
+            {"type": "array", "items": a, "minItems": rng.randint(0, 1), "maxItems": 2},
+            {"type": "array", "prefixItems": [a, b], "items": False, "minItems": 1},
+            {"anyOf": [a, b]},
+        ]
+    )
+
+
+def assert_valid(schema, written):
+    for text in written:
+        jsonschema.validate(json.loads(text), schema, format_checker=jsonschema.FormatChecker())
+
+
+def test_random_schemas_on_a_random_network(kinds):
+    rng = random.Random(2)
+    for seed in range(16):
+        schema = random_schema(rng) | {"$defs": {"small": {"type": "integer", "maximum": 4}}}
+        options = {"steps": 2, "n": 12, "temperature": 3, "seed": seed, "top_k": 400, "top_p": 1}
+        assert_valid(schema, texts(kinds["dream"], json_schema=schema, min_length=1, **options))
+
+
+def test_json_on_every_kind_of_model(model):
+    assert_valid(json.loads(PERSON.read_text()), texts(model, json_schema=PERSON, length=40, n=2))
+
+
+@pytest.mark.parametrize(("low", "high"), [(-12.05, 3), (0.5, 0.75), (9, 101), (-20, -1.5)])
+def test_numbers_are_just_those_within_the_bounds(low, high):
+    automaton = character_automaton(numbers.between(low, high, whole=False))
+    trials = [f"{x / 100:.2f}" for x in range(-2100, 10200, 5)] + [*map(str, range(-30, 120))]
+    assert [x for x in trials if automaton.matches(x) != (low <= float(x) <= high)] == []
+
+
+def test_dates_are_just_those_of_the_calendar():
+    automaton = character_automaton(patterns.fullmatch(strings.FORMATS["date"]))
+    for year, month, day in product([1900, 2000, 2023, 2024], range(14), range(33)):
+        date = f"{year}-{month:02}-{day:02}"
+        assert automaton.matches(date) == jsonschema.FormatChecker().conforms(date, "date")
+
+
+def test_each_optional_field_may_be_there_or_not():
+    schema = {"properties": {name: {"const": 1} for name in "abcd"}, "required": ["c"]}
+    automaton = character_automaton(schemas.json_texts(schema))
+    for present in product([True, False], repeat=4):
+        value = {name: 1 for name, is_there in zip("abcd", present, strict=True) if is_there}
+        assert automaton.matches(json.dumps(value)) == ("c" in value)
+
+
+# Refusals, records and the hook.
+
+
+@pytest.mark.parametrize(
+    ("words", "options"),
+    [
+        ("not regular", {"regex": r"(a+)\1"}),
+        ("no regular expression", {"regex": "(a"}),
+        ("anchor", {"regex": "a$b"}),
+        ("over the limit", {"regex": "(a|b)*a(a|b){20}"}),
+        ("over the limit", {"regex": "((a{999}){999}){999}"}),
+        ("no text is valid", {"regex": " a"}),
+        ("needs 9 tokens", {"regex": r"\d(,\d){4}", "length": 8}),
+        ("with the given words", {"regex": r"\d+", "prompt": "The"}),
+        ("--min-length 5", {"regex": "a", "min_length": 5}),
+        ("each draw the tokens", {"regex": "a", "json_schema": {}}),
+        ("'multipleOf'", {"json_schema": {"properties": {"a": {"multipleOf": 2}}}}),
+        ("uniqueItems", {"json_schema": {"uniqueItems": True}}),
+        ("'colour'", {"json_schema": {"format": "colour"}}),
+        ("oneOf", {"json_schema": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}),
+        ("recursive", {"json_schema": {"items": {"$ref": "#"}}}),
+        ("names no schema", {"json_schema": {"$ref": "#/$defs/a"}}),
+        ("minimum", {"json_schema": {"minimum": "3"}}),
+        ("no JSON", {"json_schema": "{a"}),
+        ("missing.json", {"json_schema": "missing.json"}),
+    ],
+)
+def test_what_cannot_be_enforced_is_refused_before_any_pass(kinds, words, options):
+    with pytest.raises(GuidekitError, match=re.escape(words)):
+        guidekit.sample(model=kinds["no end"], **options)
+
+
+def test_the_continuous_model_and_rewrite_refuse(cli, kinds):
+    cli.refuses("regex is for the masked or uniform process", "sample", "--regex", "a")
+    with pytest.raises(GuidekitError, match="regex has no say"):
+        guidekit.rewrite("The sun.", model=kinds["no end"], context="Rain.", regex=".*")
+
+
+def test_a_row_gives_its_text_again_until_the_schema_changes(cli, networks):
+    Path("schema.json").write_text('{"type": "integer"}')
+    flags = ["--model", networks.bert, "--json-schema", "schema.json", "--length", 4, "-n", 1]
+    cli("sample", *flags, "-o", "rows.jsonl")
+    row = json.loads(Path("rows.jsonl").read_text())
+    assert next(guidekit.sample(**row["settings"]["arguments"])).text == row["text"]
+    Path("schema.json").write_text('{"type": "null"}')
+    with pytest.raises(GuidekitError, match=r"schema\.json has changed"):
+        guidekit.sample(**row["settings"]["arguments"])
+
+
+def test_compare_holds_each_row_to_its_constraint(networks):
+    options = {"model": str(networks.bert), "n": 2, "length": 4, "metrics": ["variety"]}
+    methods = [r"none --regex [a-c]{2}"]
+    guidekit.compare(output="out", methods=methods, json_schema={"const": 7}, **options)
+    files = [file for file in Path("out").rglob("*.jsonl") if "inputs" not in file.parts]
+    rows = [json.loads(line) for file in files for line in file.read_text().splitlines()]
+    assert {re.sub("[a-c]", "x", row["text"]) for row in rows if "text" in row} == {"7", "xx"}
+
+
+def test_a_hook_that_only_picks_gives_the_loops_own_texts(model):
+    class Plain(Guidance):
+        processes = ()
+
+        def draw(self, choice):
+            columns = torch.arange(choice.open.shape[1]).expand_as(choice.open)
+            each = zip(columns.T, choice.logits.unbind(1), choice.needed.T, strict=True)
+            return torch.stack([choice.pick(*place) for place in each], 1)
+
+    options = {"length": 8, "top_p": 0.9, "temperature": 1}
+    assert texts(model, guidance=Plain(), **options) == texts(model, **options)
+
+
+@pytest.mark.parametrize(
+    ("check", "draw"),
+    [
+        (names.SHAPES, lambda self, choice: choice.logits.amax(-1)),
+        (names.SHAPES, lambda self, choice: choice.logits.argmax(-1) + 10**6),
+        (names.REPEATS, lambda self, step: torch.randint_like(step.places, 6)),
+        (names.INDEPENDENT, lambda self, step: 0 * step.places + len(step.places)),
+        (names.UNCHANGED, lambda self, choice: choice.logits.mul_(2).argmax(-1)),
+    ],
+)
+def test_the_kit_catches_a_faulty_draw(check, draw):
+    plugin = type("Broken", (Guidance,), {"draw": draw, "processes": ("masked",)})()
+    assert testing.check_plugin(plugin, model=Tiny())[check]
