@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from guidekit.support.devices import send
@@ -78,7 +79,8 @@ def editing(blocks: Sequence[nn.Module], rows: Sequence[RowEdits]) -> Iterator[N
 
     with ExitStack() as hooks:
         for layer, own in by_layer.items():
-            hook = partial(_edited, len(rows), [(own[key], spots[key]) for key in own])
+            edited = torch.compiler.disable(_edited)  # a compiled block would trace it anew
+            hook = partial(edited, len(rows), [(own[key], spots[key]) for key in own])
             hooks.enter_context(blocks[layer].register_forward_hook(hook))
         yield
 

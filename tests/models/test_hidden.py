@@ -118,6 +118,17 @@ def test_the_method_adds_the_difference_of_the_means_in_each_branch(kind):
     assert not torch.allclose(found, plain, atol=1e-2)
 
 
+def test_a_few_huge_states_do_not_turn_the_direction(causal, monkeypatch):
+    usual, huge = vector(6, 32), 1e4 * vector(1, 32)
+    options = {"model": causal, "n": 1, "length": 1}
+    states = iter([[usual[:3], usual[3:]], [torch.cat([usual, huge])]])
+    monkeypatch.setattr(causal, "hidden", lambda *_: next(states))
+    direction = usual[[1, 2, 4, 5]].mean(0) - usual[1:].mean(0)
+    by_hand = plugin(edit_hidden=lambda _: HiddenEdit(0, direction))
+    found = first_x0(guidance=METHOD + ",scale=1", **options)
+    torch.testing.assert_close(found, first_x0(guidance=by_hand, **options))
+
+
 def test_under_a_schedule_it_writes_what_generate_does_with_a_hook(causal, networks):
     import transformers as hf
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from guidekit import Guidance, HiddenEdit, Run, Step, option
 
 _EXAMPLE = Path(__file__).parent / "examples"
+_HUGE = 10  # times the median norm
 
 
 class Activations(Guidance):
@@ -19,7 +20,7 @@ class Activations(Guidance):
     toward: str = option(..., "a file of texts to be like")
     away: str = option(..., "a file of texts to be unlike")
     layer: int | None = option(None, "counted from 0; the middle one unless given", low=0)
-    scale: float = option(1.0, "times the difference; 0 is off")
+    scale: float = option(3.5, "times the difference; 0 is off", by_process={"continuous": 1})
 
     def start(self, run: Run) -> None:
         self._layer = (run.model.layers - 1) // 2 if self.layer is None else self.layer
@@ -27,9 +28,11 @@ class Activations(Guidance):
         self._direction = self._mean_state(run, toward) - self._mean_state(run, away)
 
     def _mean_state(self, run: Run, texts: list[str]) -> Tensor:
-        """A first token is left out, as it often has a huge state that says nothing of its text."""
-        states = run.model.hidden(texts, self._layer)
-        return torch.cat([text[1:] if len(text) > 1 else text for text in states]).mean(0)
+        """Without first tokens and huge states, which say nothing of a text (2402.17762)."""
+        by_text = run.model.hidden(texts, self._layer)
+        states = torch.cat([text[1:] if len(text) > 1 else text for text in by_text])
+        norms = states.norm(dim=-1)
+        return states[norms <= _HUGE * norms.median()].mean(0)
 
     def edit_hidden(self, step: Step) -> HiddenEdit:
         return HiddenEdit(self._layer, self._direction, self.scale * step.weight)
