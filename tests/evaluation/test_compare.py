@@ -341,11 +341,11 @@ def test_a_second_comparison_keeps_the_earlier_methods_and_scales(compare):
 
 def test_a_change_to_the_texts_that_a_plugin_reads_makes_its_rows_afresh(compare):
     def samples_file(away):
-        Path("b.txt").write_text(away, "utf-16")
-        method = "activations:toward=a.txt,away=b.txt --encoding utf-16"
+        Path("b.txt").write_text(away)
+        method = "activations:toward=a.txt,away=b.txt"
         return compare(methods=method)["cells"][-1]["samples"]
 
-    Path("a.txt").write_text("The moon.", "utf-16")
+    Path("a.txt").write_text("The moon.")
     assert samples_file("The pan.") != samples_file("The oven.")
 
 
