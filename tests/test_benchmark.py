@@ -29,7 +29,7 @@ from stand_ins import SIZES, tokenizer
 
 RATES = {"ours": 600, "plain": 200, "ceiling": 6e9, "conditional": 900, "sentences": 1200}
 RATES |= {"hooks": 100, "by hand": 102, "bf16": 500, "int8": 900}
-RATES |= {"cfg": 300, "guidance_scale": 200, "long": 500}
+RATES |= {"cfg": 300, "guidance_scale": 200, "long": 500, "json": 400}
 SHAPE = {"width": 8, "heads": 1, "layers": 1, "mlp": 2, "embedding": 4, "condition_width": 2}
 
 
@@ -124,6 +124,7 @@ def test_a_random_masked_network_needs_no_download(bench, cli, monkeypatch):
     monkeypatch.setattr(scaling, "_measured", measured)
     result = bench("--model", "random", "--precision", "bf16", "--scaling")
     assert result["sampling"]["times_the_baseline_in_bf16"] == 2.5
+    assert result["sampling"]["json_over_unconstrained"] == 1.5
     assert result["at_ten_times_the_size"] == {"sample_time": 10, "sample_memory": 1}
     assert "validation_loss" not in result
 

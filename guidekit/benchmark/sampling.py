@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from copy import copy
 from functools import partial
 from time import perf_counter
@@ -24,8 +25,15 @@ from guidekit.sampling.batch import run_batch
 from guidekit.sampling.plan import plans
 from guidekit.sampling.sample import sample
 from guidekit.support.devices import sampling_precision
+from guidekit.support.errors import GuidekitError
 
 CONTEXT = "I am furious with them, and they know it."  # 11 tokens
+_FIELDS = {
+    "name": {"type": "string"},
+    "age": {"type": "integer"},
+    "mood": {"enum": ["glad", "sad"]},
+}
+_PERSON = {"type": "object", "properties": _FIELDS, "required": [*_FIELDS]}
 Others = Mapping[str, Model]
 
 
@@ -75,7 +83,25 @@ def masked(model: MaskedModel, stock: MaskedModel, others: Others, seconds: floa
     # With so little work, the hooks' share is at its largest.
     short = partial(_loop, model=model, n=1, length=4, steps=4, **settings)
     hooks = _slowdown(short(), short(by_hand.masked), 2 * seconds, model)
-    return _against_the_baseline(model, speed, others) | {"hooks_over_hand_written": hooks}
+    figures = _against_the_baseline(model, speed, others) | {"hooks_over_hand_written": hooks}
+    with suppress(GuidekitError):  # its tokens or its length may allow no such JSON
+        figures |= _under_a_schema(seconds, model=model, n=2 if on_cpu else 64, **settings)
+    return figures
+
+
+def _under_a_schema(seconds: float, **arguments: Any) -> Figures:
+    """What a schema of three fields adds to the time of the steps, and to the time before them."""
+    started = perf_counter()
+    length = sample(json_schema=_PERSON, **arguments).run.room
+    compile_seconds = perf_counter() - started
+
+    loop = partial(_loop, length=length, steps=length, **arguments)
+    works = {"ours": loop(), "json": loop(json_schema=_PERSON)}
+    speed = timing.rates(works, seconds, arguments["model"].device, [loop(steps=1)])
+    return {
+        "json_over_unconstrained": speed["ours"] / speed["json"],
+        "json_compile_seconds": compile_seconds,
+    }
 
 
 def causal(model: HubModel, others: Others, seconds: float) -> Figures:

@@ -12,6 +12,7 @@ from guidekit.models.storage.quiet import quiet_transformers
 from guidekit.training.presets import Recipe
 
 _MARKERS = {"unk": "[UNK]", "cls": "[CLS]", "sep": "[SEP]", "pad": "[PAD]", "mask": "[MASK]"}
+_JSON_WORDS = [*'{}:,"7', '"name"', '"age"', '"mood"', '"sad"']  # for the schema that is timed
 
 
 def continuous_model(recipe: Recipe, bundled: Model) -> ContinuousModel:
@@ -36,7 +37,7 @@ def write_modernbert(folder: Path) -> None:
 
 def _numbered_words(size: int) -> Tokenizer:
     """It reads every real word as one unknown token."""
-    words = ["word", *_MARKERS.values()]
+    words = ["word", *_MARKERS.values(), *_JSON_WORDS]
     words += [f"word{number}" for number in range(size - len(words))]
     ids = {word: number for number, word in enumerate(words)}
     tokenizer = Tokenizer(models.WordLevel(ids, _MARKERS["unk"]))
