@@ -30,7 +30,6 @@ from guidekit.models.prediction import Prediction
 from guidekit.plugin.base import Plugin
 from guidekit.plugin.registry import Registry, Spec
 from guidekit.sampling.batch import run_batch
-from guidekit.sampling.dispatch import Call
 from guidekit.sampling.plan import plans
 from guidekit.sampling.requests import Requests
 from guidekit.sampling.sampler import Sampler, start_sampler
@@ -86,16 +85,23 @@ class _SameRequests(Guidance):
 
 
 class _SameDraw(Guidance):
-    """Draws as another run's plugin did, since a constraint holds at weight 0 too."""
+    """Draws and holds tokens as another run's plugin did, since a constraint ignores the weight."""
 
     processes = ()
 
-    def like(self, call: Call) -> "_SameDraw":
-        self.call = call
+    def like(self, sampler: Sampler) -> "_SameDraw":
+        (self.drawing,) = sampler.calls["draw"]
+        self.holding = [x for x in sampler.calls["edit_state"] if x.place == self.drawing.place]
         return self
 
     def draw(self, step: Step, choice: Choice, prediction: Prediction) -> Tensor | None:
-        return replace(self.call, store=step.store)(step, choice=choice, prediction=prediction)
+        return replace(self.drawing, store=step.store)(step, choice=choice, prediction=prediction)
+
+    def edit_state(self, step: Step, state: Tensor, move: Any, prediction: Any) -> Tensor | None:
+        if not self.holding:
+            return None
+        call = replace(self.holding[0], store=step.store)
+        return call(step, state=state, move=move, prediction=prediction)
 
 
 class SamplingChecks:
@@ -144,7 +150,8 @@ class SamplingChecks:
     def at_rest(self) -> str | None:
         sampler = self._start(self.plugins, weight=0)
         reference: list[Plugin] = [_SameRequests().like(sampler.run)]
-        reference += [_SameDraw().like(call) for call in sampler.calls["draw"]]
+        if sampler.run.drawer:
+            reference.append(_SameDraw().like(sampler))
         if sampler.run.withholding and sampler.run.combiner:  # a method that is never conditional
             reference.append(self.registry.create("none", Guidance))
         if not _are_close(self._trace(sampler), self._trace(self._start(reference, weight=0))):

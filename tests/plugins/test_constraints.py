@@ -17,7 +17,7 @@ import guidekit
 from exact_masked import WordCodec
 from guidekit import Guidance, GuidekitError, testing
 from guidekit.conformance import names
-from guidekit.conformance.stand_ins import uniform_stand_in
+from guidekit.conformance.stand_ins import masked_stand_in, uniform_stand_in
 from guidekit.models.masked.model import MaskedModel, MaskedNetwork
 from guidekit_plugins.methods._constraints import numbers, patterns, schemas, strings
 from guidekit_plugins.methods._constraints.automaton import character_automaton
@@ -212,7 +212,17 @@ def test_a_template_keeps_its_words_under_blocks_and_few_steps(kinds):
 def test_a_text_may_be_short_and_gets_room_if_no_length_is_given(kinds):
     assert set(assert_match("yes|no", kinds["no end"], length=12, order="random")) <= {"yes", "no"}
     assert_match(r"(\d,){15}", kinds["no end"], n=1)
-    assert_match("No", "stories", length=8, n=1)
+
+
+def test_the_places_after_a_short_text_cost_no_pass(kinds):
+    (made,) = guidekit.sample(model=kinds["no end"], regex="7", length=30, n=1, guidance=())
+    assert made.text == "7"
+    assert sum(made.passes.values()) <= 3  # a space, the digit, and the first filler
+
+
+def test_a_model_with_no_markers_fills_up_with_a_blank():
+    with masked_stand_in("cpu") as model:
+        assert texts(model, regex="No", length=8, order="random") == ["No"] * 3
 
 
 def bert_with(tokenizer, folder):

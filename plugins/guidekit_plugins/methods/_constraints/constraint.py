@@ -31,15 +31,21 @@ class Constraint(Guidance):
     def draw(self, step: Step, choice: Choice, prediction: Prediction) -> Tensor:
         return self.guard.draw(step, choice, prediction)
 
-    def edit_state(self, step: Step, state: Tensor, move: Any) -> Tensor | None:
+    def edit_state(self, step: Step, state: Tensor, move: Any) -> Tensor:
+        if not state.equal(move.state):
+            state = self.without_harmful_edits(step, state, move)
+        if (filler := self.guard.automaton.filler) is not None:
+            # Only more of it can follow the filler, so those places need no pass.
+            has_ended = (state == filler).cumsum(-1) > 0
+            state = state.masked_fill(has_ended & (state == MASK), filler)
+        return state
+
+    def without_harmful_edits(self, step: Step, state: Tensor, move: Any) -> Tensor:
         """Undo the other plugins' edits of a row, if they leave no valid text."""
-        if state is move.state or state.equal(move.state):
-            return None
         settled = state
         if isinstance(step, UniformStep):
             settled = state.where(move.clean, MASK)[:, : step.limit]
-        stays_valid = self.guard.can_finish(step, settled)
-        return state.where(stays_valid[:, None], move.state)
+        return state.where(self.guard.can_finish(step, settled)[:, None], move.state)
 
     def observe(self, step: Step, prediction: Prediction, state: Tensor) -> None:
         if step.last:
