@@ -148,8 +148,9 @@ def by_length(texts):
 
 
 def test_any_script_on_every_kind_of_model_whatever_the_batch(model):
-    together = assert_match(SCRIPTS, model, length=24, temperature=1)
-    assert texts(model, regex=SCRIPTS, length=24, temperature=1, batch_size=1) == together
+    options = {"contexts": ["Tom.", "It rained all day.", "No."], "length": 24, "temperature": 1}
+    together = assert_match(SCRIPTS, model, guidance="cfg", **options)
+    assert texts(model, regex=SCRIPTS, guidance="cfg", batch_size=1, **options) == together
     assert len(set(together)) > 1
 
 
@@ -180,6 +181,11 @@ def test_a_plugins_edits_leave_a_valid_text(kinds, kind):
     options = {"length": 12, "steps": 18, "temperature": 2, "order": "random", "n": 6}
     written = texts(kinds[kind], guidance=guidance, judge=by_length, **options)
     assert all(re.fullmatch(pattern, text) for text in written)
+
+
+def test_an_avoided_word_may_begin_a_longer_one(kinds):
+    written = texts(kinds["causal"], regex="<[xq]{1,2}>", guidance="keywords:avoid=x/q/xq/qx/qq")
+    assert written == ["<xx>"] * 3
 
 
 def test_an_edit_that_leaves_no_valid_text_is_undone(model):

@@ -34,6 +34,8 @@ class Keywords(Guidance):
     avoid: tuple[str, ...] = option((), "words that must not, in upper or lower case")
     scale: float = option(4.0, "multiplies the push; 0 is off", by_process={"masked": 1})
 
+    bans_tokens = True  # a constraint turns it off, and keeps the avoided words out itself
+
     def validate(self) -> None:
         if not (given := self.words + self.avoid) or not all(word.strip() for word in given):
             raise GuidekitError("the option words is needed, as in keywords:words=dog/park")
@@ -93,7 +95,7 @@ class Keywords(Guidance):
 
     def weighed(self, step: Step, prediction: Prediction) -> Prediction:
         """Masked: Bayes' rule. Weigh each token by the chance of success with it in place."""
-        if self.avoided:
+        if self.avoided and self.bans_tokens:
             prediction = prediction.without(self.is_avoided)
         if self.wanted and (strength := step.weight * self.scale):
             x0 = prediction.x0
@@ -114,7 +116,7 @@ class Keywords(Guidance):
         if step.process != "masked":
             return None
         new = (step.x_t == MASK) & (state != MASK)
-        rejected = [self.avoided.blamed(state, new)] if self.avoided else []
+        rejected = [self.avoided.blamed(state, new)] if self.avoided and self.bans_tokens else []
         # A plugin that draws decides where the text ends.
         if self.ends and step.weight * self.scale > 0 and not self.run.drawer:
             new_ends = new & self.is_end[state]

@@ -1,37 +1,37 @@
-"""Regular expressions as trees. Each stands for a set of texts."""
+"""Regular expressions as trees. Each stands for a set of texts.
+
+A part may stand in a tree many times, so nodes are compared by identity, and never walked to hash.
+"""
 
 import sys
 from dataclasses import dataclass
 
-# A part may stand in a tree many times, so nodes are compared by identity and never walked to hash.
-_node = dataclass(frozen=True, eq=False)
 
-
-@_node
+@dataclass(frozen=True, eq=False)
 class Characters:
     """One character, from any of these ranges of code points."""
 
     ranges: tuple[range, ...]
 
 
-@_node
+@dataclass(frozen=True, eq=False)
 class Chain:
     parts: tuple["Expression", ...]
 
 
-@_node
+@dataclass(frozen=True, eq=False)
 class Either:
     parts: tuple["Expression", ...]
 
 
-@_node
+@dataclass(frozen=True, eq=False)
 class Repeat:
     part: "Expression"
     least: int = 0
     most: int | None = None
 
 
-@_node
+@dataclass(frozen=True, eq=False)
 class Filtered:
     """The texts of `part` that `test` matches too, or with `keep` false, that it does not."""
 

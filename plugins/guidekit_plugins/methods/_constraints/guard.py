@@ -27,7 +27,9 @@ class Guard:
         texts = vocabulary.decoded_unchanged(_without_avoided_words(texts, run), self.model)
         self.by_character = character_automaton(texts)
         if not self.by_character.accepts.any():
-            raise GuidekitError("no text is valid; a text never begins or ends with a space")
+            raise GuidekitError(
+                "no text is valid, given that a text has no space at its ends and no avoided word"
+            )
         self.automaton = token_automaton(self.by_character, self.model)
         self.usable = ~self.model.banned
         self.ends = self.model.end_mask.clone()
@@ -160,9 +162,17 @@ def _kinds(marks: Tensor) -> Tensor:
 
 
 def _without_avoided_words(texts: Expression, run: Run) -> Expression:
-    """`keywords` only sees such a word once it is written, when the text may have no way round."""
-    avoiding = [plugin for plugin in run.plugins if isinstance(plugin, Keywords) and plugin.scale]
-    if words := [re.escape(word.strip()) for plugin in avoiding for word in plugin.avoid]:
-        pattern = rf"(?is)(.*[^a-z0-9])?({'|'.join(words)})([^a-z0-9].*)?"
-        return without(texts, patterns.fullmatch(pattern))
+    """Take over from `keywords`, whose bans of single tokens could leave no way to go on."""
+    for plugin in run.plugins:
+        if isinstance(plugin, Keywords) and plugin.scale and plugin.avoid:
+            plugin.bans_tokens = False
+            words = "|".join(_as_a_word(word.strip()) for word in plugin.avoid)
+            texts = without(texts, patterns.fullmatch(f"(?is){words}"))
     return texts
+
+
+def _as_a_word(word: str) -> str:
+    """A pattern of the texts that hold it. In a script with no case, it counts wherever it is."""
+    first, last = (x.isdigit() or x.lower() != x.upper() for x in (word[0], word[-1]))
+    before, after = "(.*[^a-z0-9])?" if first else ".*", "([^a-z0-9].*)?" if last else ".*"
+    return before + r"\s+".join(map(re.escape, word.split())) + after

@@ -216,6 +216,7 @@ def _number(rules: Rules, *, whole: bool) -> Expression:
 
 
 def _spelt(value: Any) -> Expression:
+    parts: list[Expression]
     if isinstance(value, dict):
         parts = [chain(_spelt(name), _COLON, _spelt(item)) for name, item in value.items()]
     elif isinstance(value, list):

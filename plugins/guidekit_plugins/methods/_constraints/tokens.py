@@ -117,7 +117,7 @@ class _Effects:
 
 
 def _edges(table: np.ndarray) -> dict[str, np.ndarray]:
-    check_size(np.count_nonzero(table), MOST_MOVES, "moves")
+    check_size(int(np.count_nonzero(table)), MOST_MOVES, "moves")
     edges: list[tuple[int, int, int]] = []
     labels: dict[tuple[int, ...], int] = {}
     for source, row in enumerate(table):

@@ -38,7 +38,7 @@ def token_bytes(model: Model) -> list[bytes]:
     """Each token as it is spelt after a word. It is empty for one that is no text."""
     pieces = (model.codec.pieces + [""] * model.x0_size)[: model.x0_size]
     return [
-        _part_of_a_character(model.tokenizer.id_to_token(token), piece)
+        _part_of_a_character(model.tokenizer.id_to_token(token) or piece, piece)
         if "\ufffd" in piece
         else piece.encode()
         for token, piece in enumerate(pieces)
