@@ -7,7 +7,7 @@ from itertools import groupby, pairwise
 import numpy as np
 
 from guidekit.hooks.gaps import Free
-from guidekit.rewriting.words import Piece, token_count, word_places
+from guidekit.rewriting.words import Piece, changeable_words, token_count, word_places
 
 _GROWTH = (-1, 0, 0, 1, 1, 2)  # tokens by which a gap may differ from what it replaces
 _PULL = 2.0  # how firmly the words that speak against the target are taken first
@@ -36,11 +36,11 @@ def propose(
     `evidence` says how much each piece speaks for the target. `first_mark` is for a gap that begins
     the text.
     """
-    words = word_places(pieces)
-    most = math.ceil(strength * len(words))
+    words, changeable = word_places(pieces), changeable_words(pieces)
+    most = min(math.ceil(strength * len(words)), len(changeable))
     count = int(rng.integers(math.ceil(most / 2), most + 1))
     kept = np.ones(len(pieces), bool)
-    kept[_drawn_words(words, evidence, count, rng)] = False
+    kept[_drawn_words(changeable, evidence, count, rng)] = False
     for before, after in pairwise(words):
         if not kept[before] and not kept[after] and not _ends_a_sentence(pieces[before:after]):
             kept[before:after] = False  # a comma inside a gap would stand between unknown words
