@@ -5,13 +5,14 @@ own, so rows may differ in length, and a row forgets by being written over.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 _NAME = "guidekit"
@@ -73,7 +74,10 @@ def _attention(
     if call is None:
         from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-        return sdpa_attention_forward(module, query, key, value, *inputs, **options)
+        # On a CPU, the fused kernel's backward pass takes several times as long as the plain one's.
+        is_training = query.is_cpu and query.requires_grad
+        with sdpa_kernel(SDPBackend.MATH) if is_training else nullcontext():
+            return sdpa_attention_forward(module, query, key, value, *inputs, **options)
     if any(options.get(name) is not None for name in _UNSUPPORTED):
         raise NotImplementedError("this network's attention is not the plain one")
 

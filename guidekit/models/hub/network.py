@@ -36,8 +36,12 @@ class HubNetwork(MaskedNetwork):
 
     @property
     def blocks(self) -> nn.ModuleList:
-        """The transformer's layers, which are its longest list of modules."""
-        lists = [module for module in self.base.modules() if isinstance(module, nn.ModuleList)]
+        """The transformer's layers, which are its longest list of modules but for experts."""
+        lists = [
+            module
+            for name, module in self.base.named_modules()
+            if isinstance(module, nn.ModuleList) and not name.endswith("experts")
+        ]
         return max(lists, key=len, default=nn.ModuleList())
 
     def replayable_blocks(self) -> list[nn.Module]:

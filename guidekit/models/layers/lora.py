@@ -2,13 +2,17 @@
 
 import warnings
 from collections.abc import Iterable, Mapping
+from types import MethodType
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 
 def add_lora(network: nn.Module, layers: Iterable[str], rank: int) -> None:
     """Freeze the network, and give each named linear layer an adapter that starts at zero."""
     from peft import LoraConfig, inject_adapter_in_model
+    from peft.tuners.lora import Linear
 
     network.requires_grad_(False)
     config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=list(layers))
@@ -17,6 +21,18 @@ def add_lora(network: nn.Module, layers: Iterable[str], rank: int) -> None:
         inject_adapter_in_model(config, network)
     for weight in trained_weights(network).values():
         weight.data = weight.data.float()  # small updates would vanish in a bf16 network's dtype
+    for layer in network.modules():
+        if isinstance(layer, Linear):
+            layer.forward = MethodType(_forward, layer)
+
+
+def _forward(layer: Any, x: Tensor) -> Tensor:
+    """As peft's, without its four further passes over the activations, which a CPU feels."""
+    output, down = layer.base_layer(x), layer.lora_A["default"](x)
+    up, scale = layer.lora_B["default"].weight, layer.scaling["default"]
+    return torch.addmm(output.flatten(0, -2), down.flatten(0, -2), up.T, alpha=scale).view_as(
+        output
+    )
 
 
 def merge_lora(network: nn.Module) -> None:
