@@ -38,7 +38,7 @@ def propose(
     """
     words, changeable = word_places(pieces), changeable_words(pieces)
     most = min(math.ceil(strength * len(words)), len(changeable))
-    count = int(rng.integers(math.ceil(most / 2), most + 1))
+    count = int(rng.integers(1, most + 1))
     kept = np.ones(len(pieces), bool)
     kept[_drawn_words(changeable, evidence, count, rng)] = False
     for before, after in pairwise(words):

@@ -145,12 +145,11 @@ class AdapterBuilder(Builder):
 
     kind = AdapterModel.kind
     process = "masked"
-    unused = (*_CONTINUOUS_ONLY, "dropout", "compile")
 
     def __post_init__(self) -> None:
         self.shape_class = self.base.shape_class
-        if self.base.left_to_right:
-            self.unused += ("focus", "infill")
+        not_by_blocks = ("focus", "infill") if self.base.left_to_right else ()
+        self.unused = (*_CONTINUOUS_ONLY, "dropout", "compile", *not_by_blocks)
 
     @property
     def tokenizer(self) -> Tokenizer:

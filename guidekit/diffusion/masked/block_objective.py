@@ -37,7 +37,7 @@ def block_loss(
     preamble = send([list(head)] * len(tokens), tokens.device)
     clean = pad(torch.cat([preamble, tokens], 1), (0, ends), value=min(model.end_tokens))
 
-    masked = _random_masks(*clean.shape, block, rng)
+    masked = _random_masks(len(clean), clean.shape[1], block, rng)
     masked[:, : len(head)] = False
     label, unit = labels.tensor_split([len(model.labels)], -1)
     condition = torch.cat([dropped_labels(label, config.condition_dropout, random), unit], -1)
