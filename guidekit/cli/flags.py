@@ -51,7 +51,7 @@ device = click.option("--device", metavar="D", help="auto (default), cpu, cuda o
 precision = click.option("--precision", metavar="auto|fp32|bf16", help="auto is bf16 on a GPU.")
 compiled = settings("compile")
 model = click.option(
-    "--model", metavar="builtin|stories|DIR|HUB_ID[@REVISION]", help="builtin unless given."
+    "--model", metavar="builtin|tales|stories|DIR|HUB_ID[@REVISION]", help="builtin unless given."
 )
 network = together(
     click.option("--family", metavar="SPEC", help="How a Hugging Face network is called."),
@@ -109,7 +109,7 @@ sampler = together(
     model,
     network,
     click.option("--targets", metavar="FILE", help="One text for each row's target."),
-    click.option("--contexts", metavar="FILE", help="Masked: one text for each row's context."),
+    click.option("--contexts", metavar="FILE", help="One text for each row's context."),
     click.option("--prompt", metavar="TEXT", help="The beginning of each text."),
     click.option("--template", metavar="TEXT", help='A text with gaps: "Tom ___ because ___3."'),
     click.option("--regex", metavar="PATTERN", help="Write only texts that match it in full."),

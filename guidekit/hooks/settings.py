@@ -15,11 +15,11 @@ class Settings(Options):
         None, "whose lengths to draw: sentence or story"
     )
     length: int | None = option(
-        None, "tokens in each text; drawn like real texts' unless given", low=1
+        None, "tokens in each text, or the most if the model ends its texts", low=1
     )
-    context: str | None = option(None, "masked: stands before the text, or is the user's turn")
+    context: str | None = option(None, "stands before the text, or is the user's turn")
     steps: int | None = option(
-        None, "denoising steps: 32, or masked, by the text's length", low=1, high=2000
+        None, "denoising steps; the model's own number unless given", low=1, high=2000
     )
     tokens_per_step: float | None = option(
         None,
@@ -28,13 +28,13 @@ class Settings(Options):
         high=1024,
     )
     temperature: float | None = option(
-        None, "lower is safer and duller; masked, 0 is greedy", low=0, high=100
+        None, "lower is safer and duller; on tokens, 0 is greedy", low=0, high=100
     )
     top_p: float | None = option(
-        None, "masked: draw from the likeliest tokens that hold this share", low=0, high=1
+        None, "draw from the likeliest tokens that hold this share", low=0, high=1
     )
-    top_k: int | None = option(None, "masked: draw from this many of the likeliest tokens", low=1)
-    min_length: int | None = option(None, "masked: tokens before the text may end", low=0)
+    top_k: int | None = option(None, "draw from this many of the likeliest tokens", low=1)
+    min_length: int | None = option(None, "tokens before the text may end", low=0)
     presence_penalty: float | None = option(
         None, "masked: taken off the logit of each token that the text has", low=0, high=100
     )

@@ -10,6 +10,7 @@ from torch import Tensor
 from guidekit.diffusion.continuous.update import Move
 from guidekit.diffusion.discrete.step import Choice
 from guidekit.diffusion.masked.step import Unmasking
+from guidekit.diffusion.uniform.step import Acceptance
 from guidekit.hooks.branch import Branch
 from guidekit.hooks.run import Run
 from guidekit.hooks.step import Step
@@ -52,7 +53,7 @@ def reject(step: Step, state: Tensor) -> Tensor | None:
 
 
 def edit_state(
-    step: Step, state: Tensor, move: Move | Unmasking, prediction: Prediction
+    step: Step, state: Tensor, move: Move | Unmasking | Acceptance, prediction: Prediction
 ) -> Tensor | None:
     """Another next state, or None to leave it. `move` says how `prediction` led to it."""
 

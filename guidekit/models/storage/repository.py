@@ -15,7 +15,7 @@ from guidekit.support.files import read_json
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\S+))?")
 _IN_THE_CACHE = re.compile(r"(?:^|/)models--(?:[^/]+?--)?([^/]+)/snapshots/[^/]+")
 _BUILTIN = {"model": "model", "classifier": "classifier", "masked classifier": "masked-classifier"}
-_STORIES = "stories"
+_BUNDLED_ADAPTERS = ("stories", "tales")
 
 
 @dataclass(frozen=True)
@@ -76,8 +76,8 @@ def open_repository(name: str, kind: str) -> Repository:
     folder = Path(name).expanduser()
     if name == "builtin":
         folder = ASSETS / _BUILTIN[kind]
-    elif (kind, name) == ("model", _STORIES) and not (folder / CONFIG).is_file():
-        folder = ASSETS / _STORIES  # a user's own model of that name comes first
+    elif kind == "model" and name in _BUNDLED_ADAPTERS and not (folder / CONFIG).is_file():
+        folder = ASSETS / name  # a user's own model of that name comes first
     holds = f"a {kind} folder holds {CONFIG} and weights"
     on_hub = _HUB_ID.fullmatch(name)
     # A mistyped path under a folder that is here is never sent to the hub.
