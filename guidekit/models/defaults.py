@@ -6,7 +6,7 @@ from typing import Any
 from guidekit.models.statistics import UNITS
 from guidekit.plugin.options import Options, option
 
-_METHOD_TABLES = ("methods", "methods_with_context")
+_METHOD_TABLES = ("methods", "methods_in_rewrites", "methods_with_context")
 
 
 class _Stored(Options):
@@ -32,15 +32,19 @@ def read_defaults(stored: Mapping[str, Any], where: str) -> dict[str, dict[str, 
     return defaults
 
 
-def method_options(defaults: Mapping[str, Any], has_context: bool) -> dict[str, dict[str, Any]]:
-    """Each method's options by its name: `methods`, and after a context `methods_with_context` too.
+def method_options(
+    defaults: Mapping[str, Any], is_rewrite: bool, has_context: bool
+) -> dict[str, dict[str, Any]]:
+    """Each method's options by its name, from the tables that apply. A later table wins.
 
-    Guidance amplifies a context along with the label, so a scale tuned without one can be too high.
+    A scale that was tuned for free text can be too high elsewhere: guidance amplifies a context
+    along with the label, and a rewrite has only a few words in which to show it.
     """
-    options = dict(defaults.get("methods", {}))
-    if has_context:
-        for name, changed in defaults.get("methods_with_context", {}).items():
-            options[name] = options.get(name, {}) | changed
+    options: dict[str, dict[str, Any]] = {}
+    for table, applies in zip(_METHOD_TABLES, (True, is_rewrite, has_context), strict=True):
+        if applies:
+            for name, changed in defaults.get(table, {}).items():
+                options[name] = options.get(name, {}) | changed
     return options
 
 

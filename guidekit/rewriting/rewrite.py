@@ -53,6 +53,7 @@ def rewrite(
         n=n or len(sources),
         observers=observers,
         share_of_steps=options.strength or 1,  # at 0 no step is taken, so no schedule is at fault
+        is_rewrite=True,
         **arguments,
     )
     for index in range(max(len(sources), len(samples.requests.contexts))):
@@ -77,6 +78,7 @@ class _Rewriting(Guidance):
     """Tells the run what a rewrite needs. It chooses by the run's judge, if there is one."""
 
     name = "rewrite"
+    revision = 2
     processes = ()
     judge_use = "optional"
 

@@ -14,22 +14,23 @@ from guidekit.hooks.sample import Sample
 from guidekit.plugin.options import Options, option
 from guidekit.rewriting.edits import Edit, propose
 from guidekit.rewriting.likelihood import Likelihoods, read
-from guidekit.rewriting.words import Piece, split_pieces, token_count, word_places
+from guidekit.rewriting.words import Piece, split_pieces, token_count, word_places, wrong_capitals
 from guidekit.sampling.plan import Plan, plan_rng
 from guidekit.sampling.sampler import Sampler
 from guidekit.sampling.stream import as_sample, stream
 
 _TEXTS_AT_ONCE = 32
 # What a candidate's merit counts, beside its fit to the target.
-_FLUENCY, _MEANING = 2.0, 14.0
+_FLUENCY, _MEANING = 2.0, 20.0
 _ENOUGH_EVIDENCE = 6.0  # nats; more comes from piling up words, and costs meaning
+_WRONG_CAPITAL = 100.0  # outweighs all the rest
 
 
 class RewriteOptions(Options):
     strength: float = option(
         0.5, "the most that may change, as a share of the words", low=0, high=1
     )
-    candidates: int = option(8, "edits of each text to choose among", low=1, high=256)
+    candidates: int = option(12, "edits of each text to choose among", low=1, high=256)
 
 
 @dataclass
@@ -148,7 +149,8 @@ class Rewriter:
             fluency = likelihoods.unconditional.sum() / token_count(candidate.pieces)
             information = -candidate.of.likelihoods.unconditional
             meaning = information[candidate.edit.kept].sum() / max(information.sum(), 1e-6)
-            merits.append(fit + _FLUENCY * fluency + _MEANING * meaning)
+            faults = wrong_capitals(candidate.text, candidate.of.source)
+            merits.append(fit + _FLUENCY * fluency + _MEANING * meaning - _WRONG_CAPITAL * faults)
         return merits
 
     def _read(self, versions: list[tuple[_Text, list[Piece]]]) -> list[Likelihoods]:

@@ -67,11 +67,11 @@ class SampleConfig:
         config.new_methods(), config.new_shaping_plugins(), config.new_order()
         return config
 
-    def for_model(self, model: Model) -> Self:
+    def for_model(self, model: Model, is_rewrite: bool = False) -> Self:
         """The config with this model's defaults filled in."""
         self._check_process(model)
         defaults = model.defaults(checked_unit(model, self.settings.unit))
-        tuned = method_options(defaults, self.has_context)
+        tuned = method_options(defaults, is_rewrite, self.has_context)
         config = replace(
             self,
             model=model,

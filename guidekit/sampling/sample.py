@@ -115,6 +115,7 @@ def start_samples(
     trust_remote_code: bool = False,
     digests: Mapping[str, str] | None = None,
     share_of_steps: float = 1.0,
+    is_rewrite: bool = False,
     **arguments: Any,
 ) -> Samples:
     """Check, load, start the plugins, and record. No text is made yet."""
@@ -123,7 +124,7 @@ def start_samples(
     watchers = [as_observer(observer) for observer in (*observers, *viewing.observers)]
 
     model = _loaded(config, device, trust_remote_code)
-    config = config.for_model(model)
+    config = config.for_model(model, is_rewrite)
     judge = run_judge(config.judge, config.labels, model)
     requests = Requests(
         model,

@@ -13,8 +13,8 @@ from guidekit.support.terminal import printable
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        ("sample --guidance cgf", "guidance methods: adaptive, apg, auto, cfg"),
-        ("sample --guidance cfg:scal=2", "cfg: no option 'scal'; options: scale, space"),
+        ("sample --guidance cgf", "guidance methods: activations, adaptive, apg, auto, cfg"),
+        ("sample --guidance cfg:scal=2", "cfg: no option 'scal'; options: scale, negative"),
         ("sample --guidance cfg:space=z", "cfg: space must be one of x0, logits"),
         ("sample --guidance cfg:2", "expected key=value"),
         ("sample --guidance negative", "the option avoid is needed"),
@@ -83,7 +83,7 @@ from guidekit.support.terminal import printable
         ("train . -o m", "no prepared corpus"),
         ("train-classifier notes.txt -o m --model typo", "a model folder holds"),
         ("train-judge . -o m", "labelled files"),
-        ("plugins cgf", "plugins: adaptive"),
+        ("plugins cgf", "plugins: activations"),
         ("new-plugin ../up", "cannot name a plugin"),
         ("new-plugin cfg", "is taken"),
         ("check-plugin nothing", "no plugin 'nothing'"),

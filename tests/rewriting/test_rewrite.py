@@ -11,7 +11,7 @@ from exact_masked import VOCABULARY, marginals
 from guidekit import MASK, Free, GuidekitError
 from guidekit.rewriting.edits import propose
 from guidekit.rewriting.likelihood import read
-from guidekit.rewriting.words import split_pieces
+from guidekit.rewriting.words import split_pieces, wrong_capitals
 from guidekit.sampling.plan import Plan
 from toy import NOUNS, rows
 
@@ -60,6 +60,29 @@ def test_the_words_that_speak_against_the_target_go_first(bundled):
     evidence = np.array([0, -4, 0, 0, 0, 0.0])
     edits = [propose(pieces, evidence, 0.2, Free.ANY, 90, rng) for _ in range(20)]
     assert all(edit.typed == ["Bea", " the big library."] for edit in edits)
+
+
+def test_names_are_never_cut_whatever_their_evidence(bundled):
+    pieces = split_pieces(bundled, "Bea and I met Zoë at McDonald's today.", False)
+    against_names = np.array([-9.0 * piece.text.strip()[0].isupper() for piece in pieces])
+    rng = np.random.default_rng(0)
+    for _ in range(50):
+        kept = " ".join(propose(pieces, against_names, 1, Free.ANY, 90, rng).typed).split()
+        assert {"Bea", "I", "Zoë", "McDonald's"} <= {word.rstrip(".") for word in kept}
+
+
+@pytest.mark.parametrize(
+    ("text", "faults"),
+    [
+        ("Bea hated the library. She left.", 0),
+        ("Bea and I hated the library.", 0),
+        ("Bea and i hated the library.", 1),
+        ("Bea hated Tom at the Library.", 2),
+        ("Bea hated it. the library shut.", 1),
+    ],
+)
+def test_new_names_and_missing_capitals_are_faults(text, faults):
+    assert wrong_capitals(text, "Bea loved the library.") == faults
 
 
 def test_it_changes_the_label_and_keeps_the_rest(model):

@@ -134,6 +134,13 @@ def test_an_adapters_methods_can_have_other_defaults_after_a_context(adapter):
     assert scale(context="the moon", scale=4) == 4
 
 
+def test_an_adapters_methods_can_have_other_defaults_in_a_rewrite(adapter):
+    shutil.copytree(adapter.folder, "m")
+    set_defaults("m", methods={"cfg": {"scale": 5}}, methods_in_rewrites={"cfg": {"scale": 2}})
+    (rewritten,) = guidekit.rewrite("the moon", "space", model="m", candidates=1)
+    assert rewritten.settings["arguments"]["guidance"][0]["scale"] == 2
+
+
 def temperature_of(folder):
     (sample,) = guidekit.sample("space", model=folder, n=1)
     return sample.settings["arguments"]["temperature"]
