@@ -20,6 +20,7 @@ from guidekit.support import files
 from guidekit.support.errors import GuidekitError
 
 MOST_SOURCES = 100_000
+_REVISION = 2  # raise it when the same arguments come to give other rewrites
 _SET_BY_THE_SOURCE = ("prompt", "template", "length")
 
 
@@ -44,7 +45,7 @@ def rewrite(
     reading = ReadOptions.take(dict(arguments), "rewrite")
     n = Settings.create({"n": arguments.pop("n", None)}, "rewrite").n
     sources = read_sources(text, file, n, reading)
-    found = record.file_digests(file)
+    found = record.file_digests(file) | record.revisions([], {"rewrite": _REVISION})
     record.check_digests(arguments.get("digests") or {}, found)
 
     observers = [*arguments.pop("observers", ()), _Rewriting()]
@@ -78,7 +79,6 @@ class _Rewriting(Guidance):
     """Tells the run what a rewrite needs. It chooses by the run's judge, if there is one."""
 
     name = "rewrite"
-    revision = 2
     processes = ()
     judge_use = "optional"
 

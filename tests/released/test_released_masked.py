@@ -19,6 +19,7 @@ import guidekit
 HERE = Path(__file__).parent
 EXPECTED = json.loads((HERE / "masked.json").read_text())
 SAMPLES = sorted(path.stem for path in (HERE / "masked/samples").iterdir())
+REWRITES = ["rewrite-adapter", "rewrite-model"]
 
 
 @pytest.fixture(autouse=True)
@@ -35,11 +36,20 @@ def released_files(in_an_empty_folder):
     save_file(load(checkpoint.read_bytes()), checkpoint, {"guidekit": header})
 
 
-@pytest.mark.parametrize("name", SAMPLES)
+def rows_of(name):
+    return [json.loads(line) for line in Path(f"samples/{name}.jsonl").read_text().splitlines()]
+
+
+@pytest.mark.parametrize("name", REWRITES)
+def test_the_arguments_of_a_rewrite_are_refused_since_its_method_has_changed(name):
+    with pytest.raises(guidekit.GuidekitError, match="rewrite has changed since"):
+        guidekit.rewrite(**rows_of(name)[0]["settings"]["arguments"], device="cpu")
+
+
+@pytest.mark.parametrize("name", sorted(set(SAMPLES) - set(REWRITES)))
 def test_a_sample_file_makes_its_texts_again(name):
-    rows = [json.loads(line) for line in Path(f"samples/{name}.jsonl").read_text().splitlines()]
-    generate = guidekit.rewrite if "source" in rows[0] else guidekit.sample
-    samples = generate(**rows[0]["settings"]["arguments"], device="cpu")
+    rows = rows_of(name)
+    samples = guidekit.sample(**rows[0]["settings"]["arguments"], device="cpu")
     assert samples.settings["weights"] == rows[0]["settings"]["weights"]
     assert [sample.text for sample in samples] == [row["text"] for row in rows]
 

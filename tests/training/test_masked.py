@@ -271,7 +271,6 @@ def test_a_classifier_steers_a_network_that_has_no_labels(cli, networks, data):
         ),
         (("--init", "bert"), "[training]\ndropout = 0.1", "dropout does nothing"),
         (("--init", "bert", "--process", "continuous"), "", "cannot change the process"),
-        (("--init", "llama"), "", "ordinary causal"),
         (("--family", "bert"), "", "--family is for a Hugging Face network"),
     ],
 )

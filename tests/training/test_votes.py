@@ -40,6 +40,10 @@ def fitted(tokens, labels, pieces=(" word",) * WORDS):
     return module
 
 
+def pushes(module, state, labels):
+    return module(state, labels, torch.full((len(state),), state.shape[1]))
+
+
 @pytest.fixture(scope="module")
 def votes():
     return fitted(*texts(4000, seed=1))
@@ -50,17 +54,25 @@ def test_the_votes_give_bayes_factor(votes, masks):
     """That factor is what best predicts a masked token of new texts."""
     tokens, labels = map(torch.tensor, texts(20_000, seed=2))
     state = tokens.masked_fill(torch.arange(LENGTH) < masks, MASK)
-    added = votes(state, labels)[:, :WORDS]
+    added = pushes(votes, state, labels)[:, :WORDS]
     times = [0, 0.5, 0.75, 1, 1.25, 1.5]
     losses = [torch.nn.functional.cross_entropy(t * added, tokens[:, 0]) for t in times]
     assert times[np.argmin(losses)] == 1
+
+
+def test_padding_changes_no_vote(votes):
+    state, labels = torch.tensor([[3, MASK, 7]]), torch.tensor([[0.7, 0.2, 0.1]])
+    padded = torch.tensor([[3, MASK, 7, MASK, MASK]])
+    torch.testing.assert_close(
+        votes(padded, labels, torch.tensor([3])), pushes(votes, state, labels)
+    )
 
 
 def test_a_text_that_has_too_much_of_a_label_is_pushed_back(votes):
     lead = TRUE_VOTES[:, 0] - TRUE_VOTES.mean(1)
     most, least = int(lead.argmax()), int(lead.argmin())
     state = torch.tensor([[MASK] + [least] * 7, [MASK] + [most] * 7])
-    added = votes(state, torch.tensor([[0.5, 0.25, 0.25]] * 2))
+    added = pushes(votes, state, torch.tensor([[0.5, 0.25, 0.25]] * 2))
     assert (added[:, most] > added[:, least]).tolist() == [True, False]
 
 
@@ -68,7 +80,9 @@ def test_a_word_that_gives_its_label_away_gains_two_nats():
     tokens, _ = texts(4000, seed=5)
     tokens[:, 1:] = tokens[:, 1:].clip(min=1)
     labels = np.eye(2, dtype="f4")[(tokens[:, 0] == 0).astype(int)]
-    added = fitted(tokens, labels)(torch.tensor([[MASK] + [1] * 7]), torch.tensor([[0.0, 1]]))
+    added = pushes(
+        fitted(tokens, labels), torch.tensor([[MASK] + [1] * 7]), torch.tensor([[0.0, 1]])
+    )
     assert added[0, 0] == added.max() == 2
 
 
@@ -89,7 +103,7 @@ def test_no_piece_of_a_word_is_pushed(telling, pushed):
     tokens[::2, :2] = 0, 1
     labels = np.resize(np.eye(2, dtype="f4"), (2000, 2))
     module = fitted(tokens, labels, [*telling, *[" word"] * WORDS])
-    added = module(torch.full((1, LENGTH), MASK), torch.tensor([[1.0, 0]]))
+    added = pushes(module, torch.full((1, LENGTH), MASK), torch.tensor([[1.0, 0]]))
     assert (added[0, :2] != 0).tolist() == pushed
 
 
@@ -118,7 +132,7 @@ def test_the_bundled_adapter_has_votes_for_words_alone():
 
 
 def test_no_label_and_an_unseen_token_add_nothing(votes):
-    added = votes(torch.tensor([[MASK, 1, 2]] * 2), torch.tensor([[0.0, 0, 0], [1, 0, 0]]))
+    added = pushes(votes, torch.tensor([[MASK, 1, 2]] * 2), torch.tensor([[0.0, 0, 0], [1, 0, 0]]))
     assert not added[0].any()
     assert added[1, :WORDS].all()
     assert added[1, WORDS] == 0
@@ -139,4 +153,4 @@ def test_few_rows_and_any_labels_give_votes_that_fp16_holds(rows, labels):
     tokens = labels.argmax(1)[:, None].repeat(LENGTH, 1)  # each text gives its label away
     module = fitted(tokens, labels)
     assert all(buffer.half().isfinite().all() for buffer in module.buffers())
-    assert module(torch.full((rows, 3), MASK), torch.tensor(labels)).isfinite().all()
+    assert pushes(module, torch.full((rows, 3), MASK), torch.tensor(labels)).isfinite().all()
