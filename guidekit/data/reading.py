@@ -14,7 +14,6 @@ from guidekit.data.cells import clean_text, is_empty, is_missing, is_null
 from guidekit.data.classes import ClassColumn, check_classes
 from guidekit.data.columns import LabelColumns, given_label_columns, label_columns, text_columns
 from guidekit.data.options import ReadOptions
-from guidekit.data.sentences import split_sentences
 from guidekit.data.sources import Source
 from guidekit.data.table import Record, Records, Table
 from guidekit.data.weights import NumberColumns
@@ -22,6 +21,7 @@ from guidekit.models.statistics import UNITS
 from guidekit.support.errors import GuidekitError, brief
 from guidekit.support.files import PathLike, as_list
 from guidekit.support.labels import label_key, normalised
+from guidekit.support.sentences import split_sentences
 
 Sources = PathLike | Sequence[PathLike]
 _ROWS_TO_FIND_KEYS = 1000

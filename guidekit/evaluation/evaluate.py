@@ -10,7 +10,6 @@ from guidekit.data.cells import checked_text
 from guidekit.data.columns import Target, text_columns, texts_and_targets
 from guidekit.data.formats.json_records import table_of_objects
 from guidekit.data.options import ReadOptions
-from guidekit.data.sentences import split_sentences
 from guidekit.data.sources import Source
 from guidekit.data.table import Table
 from guidekit.evaluation.given import given_spans
@@ -24,6 +23,7 @@ from guidekit.models.judges.loading import JudgeSource, Labels, load_judge
 from guidekit.plugin.registry import PluginFiles, Registry, Spec
 from guidekit.support.errors import GuidekitError, brief
 from guidekit.support.files import PathLike
+from guidekit.support.sentences import split_sentences
 
 Samples = PathLike | Iterable[Sample | Mapping[str, Any]]
 _log = logging.getLogger(__name__)

@@ -12,8 +12,8 @@ import pytest
 from guidekit import GuidekitError
 from guidekit.data.options import ReadOptions
 from guidekit.data.reading import Rows
-from guidekit.data.sentences import split_sentences
 from guidekit.data.sources import Source
+from guidekit.support.sentences import split_sentences
 
 CLEAN = 'text,label\nZoë won.,joy\n"No, 007.",none\n'
 TABS = "text\tlabel\nZoë won.\tjoy\nNo, 007.\tnone\n"

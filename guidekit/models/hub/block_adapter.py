@@ -10,7 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from guidekit.models.codec import MASK, Frame
+from guidekit.models.decoder import Decoder, Decoding
 from guidekit.models.hub.adapter import AdapterModel
+from guidekit.models.hub.block_decoder import BlockDecoder
 from guidekit.models.hub.causal_codec import CausalCodec
 from guidekit.models.statistics import UNITS
 from guidekit.plugin.options import Options, option
@@ -97,6 +99,9 @@ class BlockAdapterModel(AdapterModel):
 
         blank = self.embeddings.mean(0, dtype=torch.float32)
         self.network.label_input = BlockLabelInput(self._label_words(), blank)
+
+    def decoder(self, decoding: Decoding) -> Decoder:
+        return BlockDecoder(self, self.network, decoding, self.has_cache)
 
     def usual_length(self, unit: str | None) -> int:
         """It ends its texts by itself, so this is only the most."""

@@ -21,7 +21,6 @@ from guidekit.models.hub.prefixes import Line, best_parents
 from guidekit.models.masked.rows import Row, Rows, served
 from guidekit.models.model import Model
 from guidekit.models.prediction import Prediction
-from guidekit.models.statistics import UNITS
 from guidekit.support.devices import autocast, send
 from guidekit.support.errors import GuidekitError
 
@@ -29,7 +28,7 @@ T = TypeVar("T", int, Tensor)
 
 
 @dataclass
-class _Input:
+class Input:
     """A line, the rows that have it, and the positions in it of their entries' logits."""
 
     line: Line
@@ -73,25 +72,37 @@ class LeftToRightDecoder(Decoder):
                 starts,
                 cache,
                 self._block,
-                self._condition(rows, inputs),
+                self._conditions(rows, inputs),
                 (send(sources, device), send(places, device)),
                 self._decoding.skip_layers,
             )
+        read_at = [
+            (inputs[source], starts[source] + at)
+            for source, at in zip(sources, places, strict=True)
+        ]
+        logits = self._finished(logits, read_at)
         return rows.predictions([(entries, logits)], self._model.x0_size)
 
-    def _condition(self, rows: Rows, inputs: list[_Input]) -> Tensor:
+    def _condition(self, row: Row, labels: list[float]) -> tuple[float, ...]:
+        """What the network is told of a row: its labels first."""
+        return tuple(labels)
+
+    def _finished(self, logits: Tensor, read_at: list[tuple[Input, int]]) -> Tensor:
+        """A last say on the logits. `read_at` has each one's line, and its position there."""
+        return logits
+
+    def _conditions(self, rows: Rows, inputs: list[Input]) -> Tensor:
+        """The labels are taken from the rows' tensor, which may need gradients."""
         device = self._model.device
         labels = rows.conditions[send([one.rows[0].number for one in inputs], device)]
-        if not self._model.reads_unit:
-            return labels
-        unit = send([[unit == self._decoding.unit for unit in UNITS]] * len(labels), device)
-        return torch.cat([labels, unit], -1)
+        rest = [one.line.label[labels.shape[1] :] for one in inputs]
+        return torch.cat([labels, send(rest, device)], -1) if rest[0] else labels
 
-    def _distinct_inputs(self, rows: Rows) -> list[_Input]:
+    def _distinct_inputs(self, rows: Rows) -> list[Input]:
         """Rows with one line are run once, so a context that many share is encoded once."""
         states, places = rows.states.cpu().numpy(), rows.places.tolist()
         labels, shift = rows.conditions.tolist(), self._network.family.shift
-        inputs: dict[Hashable, _Input] = {}
+        inputs: dict[Hashable, Input] = {}
         for row in rows.wanted:
             head = self._model.frame(row.context).head
             positions = {entry: max(len(head) + places[entry] - shift, 0) for entry in row.entries}
@@ -103,9 +114,10 @@ class LeftToRightDecoder(Decoder):
                 tokens = np.pad(tokens, (0, end - len(tokens)), constant_values=MASK)
             edits = self._model.placed(rows.edits[row.number], row.context)[: len(tokens)]
             numbers = self._numbered(edits, len(tokens)) if edits else 0
-            line = Line(self._with_mask_ids(tokens), offset, tuple(labels[row.number]), numbers)
+            condition = self._condition(row, labels[row.number])
+            line = Line(self._with_mask_ids(tokens), offset, condition, numbers)
             key = row.number if rows.conditions.requires_grad else line.key
-            same = inputs.setdefault(key, _Input(line, edits))
+            same = inputs.setdefault(key, Input(line, edits))
             same.rows.append(row)
             same.positions |= positions
         return list(inputs.values())

@@ -3,6 +3,7 @@
 import re
 
 _BOUNDARY = re.compile(r"""[.!?]+["'”’)]*(\s+)(?=["'“‘(]*(\w))""")
+_LAST_STOP = re.compile(r"""(?:[!?]|(?<!\d)\.)["'”’)]*$""")
 _ABBREVIATION = re.compile(r"\b(Mr|Mrs|Ms|Dr|Prof|St|Mt|Jr|Sr|Sgt|vs|[A-HJ-Z])\.$")
 
 
@@ -15,3 +16,8 @@ def split_sentences(text: str) -> list[str]:
             sentences.append(text[start:end])
             start = boundary.end(1)
     return [*sentences, text[start:]]
+
+
+def ends_a_sentence(text: str) -> bool:
+    """A stop after a digit may yet be a decimal point."""
+    return bool(_LAST_STOP.search(text)) and not _ABBREVIATION.search(text)
