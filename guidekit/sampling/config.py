@@ -78,7 +78,10 @@ class SampleConfig:
             guidance=[_with_options(spec, tuned) for spec in self.guidance],
             order=self._order_for(defaults.get("order")),
         )
-        return replace(config, settings=with_defaults(self.settings, model, config.new_order()))
+        plugins = [*config.new_methods(), *config.new_shaping_plugins()]
+        constrained = any(hasattr(plugin, "draw") for plugin in plugins)
+        settings = with_defaults(self.settings, model, config.new_order(), constrained)
+        return replace(config, settings=settings)
 
     def _order_for(self, usual: Spec | None) -> Spec | None:
         """`usual` is the model's own order, if it has any."""

@@ -104,11 +104,15 @@ def start_sampler(
     return Sampler(run, process, calls)
 
 
-def with_defaults(settings: Settings, model: Model, order: Order | None) -> Settings:
+def with_defaults(
+    settings: Settings, model: Model, order: Order | None, constrained: bool = False
+) -> Settings:
     """The settings, with the model's own in the place of those that were not given."""
     defaults = dict(model.defaults(checked_unit(model, settings.unit)))
     if order and not order.takes_steps:
         defaults.pop("tokens_per_step", None)
+    if defaults.get("min_length") and (constrained or settings.length):
+        defaults["min_length"] = 1  # it was tuned for free text of the usual length
     unset = [name for name, value in settings.values().items() if value is None]
     return replace(settings, **{name: defaults[name] for name in unset if name in defaults})
 

@@ -13,7 +13,7 @@ from guidekit import GuidekitError
 from guidekit.data.options import ReadOptions
 from guidekit.data.reading import Rows
 from guidekit.data.sources import Source
-from guidekit.support.sentences import split_sentences
+from guidekit.support.sentences import ends_a_sentence, split_sentences
 
 CLEAN = 'text,label\nZoë won.,joy\n"No, 007.",none\n'
 TABS = "text\tlabel\nZoë won.\tjoy\nNo, 007.\tnone\n"
@@ -303,3 +303,8 @@ def test_a_wrong_flag_is_refused(flags, message):
 def test_sentences_are_not_cut_at_titles():
     parts = ["Mr. Lee paid $3.50.", '"Why?" he asked.', "So did I.", "3 left!"]
     assert split_sentences(" ".join(parts)) == parts
+
+
+def test_a_title_or_a_decimal_point_ends_no_sentence():
+    assert all(map(ends_a_sentence, ["He left.", "Why?", 'She said "no!"']))
+    assert not any(map(ends_a_sentence, ["He met Mr.", "It cost $3.", "He left", ""]))

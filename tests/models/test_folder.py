@@ -49,7 +49,9 @@ def test_a_classifier_is_refused_with_other_embeddings(toy, bundled):
         guidekit.load_classifier(toy.classifier, bundled)
 
 
-@pytest.mark.parametrize("name", ["model", "classifier", "judge", "stories", "masked-classifier"])
+@pytest.mark.parametrize(
+    "name", ["model", "classifier", "judge", "stories", "tales", "masked-classifier"]
+)
 def test_bundled_weights_are_small_fp16_files_with_a_card(name):
     weights = ASSETS / name / "model.safetensors"
     assert weights.stat().st_size <= 16_000_000

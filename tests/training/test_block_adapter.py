@@ -12,6 +12,7 @@ from guidekit import MASK, GuidekitError, Level
 from guidekit.diffusion.masked.block_objective import losses_by_position
 from guidekit.models.codec import Context
 from guidekit.models.decoder import Decoding, Query
+from guidekit.support.sentences import ends_a_sentence, split_sentences
 from toy import NOUNS, share_right, write_csv
 
 FAST = {"training": {"learning_rate": 1e-2, "warmup": 5, "ema": 0.8}}
@@ -85,6 +86,23 @@ def test_a_resumed_run_ends_as_an_unbroken_one(networks, precision):
     guidekit.train(data, "resumed", steps=2, **options)
     resumed = guidekit.train(data, "resumed", steps=4, resume=True, device="cpu")
     assert resumed.validation_loss == pytest.approx(unbroken.validation_loss, rel=1e-5)
+
+
+def test_a_tuned_least_length_gives_way_to_a_length_or_a_pattern(trained, monkeypatch):
+    monkeypatch.setattr(trained, "tuned_defaults", {"sentence": {"min_length": 9}})
+
+    def least(**options):
+        return guidekit.sample("space", model=trained, **options).run.settings.min_length
+
+    assert (least(), least(length=3), least(regex="the"), least(min_length=5)) == (9, 1, 1, 5)
+
+
+@pytest.mark.hub("HuggingFaceTB/SmolLM2-135M-Instruct")
+def test_tales_writes_one_whole_sentence_after_a_context():
+    contexts = ["I found my keys.", "It rained. Tom stayed in. He was bored."]
+    for sample in guidekit.sample("joy", model="tales", contexts=contexts, temperature=0):
+        assert len(split_sentences(sample.text)) == 1
+        assert ends_a_sentence(sample.text) and len(sample.text.split()) > 2
 
 
 def test_a_block_needs_a_causal_network(networks):
