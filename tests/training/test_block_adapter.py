@@ -43,6 +43,7 @@ def test_a_hundred_steps_steer_it_and_it_ends_its_texts(trained):
 
 @pytest.mark.parametrize("first_block", [0, 1, 2])
 def test_the_training_loss_at_a_block_is_what_the_cached_decoder_gives(trained, first_block):
+    assert trained.network.label_votes.votes.any()
     rng, head = np.random.default_rng(first_block), trained.codec.preamble
     length = first_block + 9
     text = torch.tensor(rng.integers(5, 200, (2, length)))

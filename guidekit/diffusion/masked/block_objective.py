@@ -80,7 +80,14 @@ def losses_by_position(
         from_host(columns[places], device),
         positions=from_host(at, device).expand_as(tokens),
     )
-    found = cross_entropy(logits.float(), clean[rows_there, places_there], reduction="none")
+
+    # To its left, a place sees the clean blocks, and what is open of its own.
+    hidden = (positions >= places[:, None]) | (masked[rows] & (blocks == blocks[places, None]))
+    before = clean[rows_there].masked_fill(from_host(hidden, device), MASK)[:, start:]
+    label, unit = condition[rows_there].tensor_split([len(model.labels)], -1)
+    logits = logits.float() + model.votes_after(before, label, unit)
+
+    found = cross_entropy(logits, clean[rows_there, places_there], reduction="none")
     losses = found.new_zeros(clean.shape).index_put((rows_there, places_there), found)
     return losses, from_host(weights, device).to(losses)
 

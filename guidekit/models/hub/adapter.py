@@ -87,8 +87,12 @@ class AdapterModel(HubModel):
         label_input.tokens.data[:] = self._label_words() / _LABEL_GAIN
         label_input.blank.data[:] = table.mean(0, dtype=torch.float32) / _LABEL_GAIN
         self.network.label_input = label_input
+        self._add_votes()
+
+    def _add_votes(self) -> None:
         if self.shape.votes:
-            self.network.label_votes = LabelVotes(len(self.labels), self.x0_size).to(table.device)
+            votes = LabelVotes(len(self.labels), self.x0_size)
+            self.network.label_votes = votes.to(self.embeddings.device)
 
     def _label_words(self) -> Tensor:
         """A label's token starts as the word for it, which the network knows already."""

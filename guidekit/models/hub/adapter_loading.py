@@ -62,9 +62,8 @@ class StoredAdapter:
 
 
 def _read_shape(architecture: Mapping[str, Any], where: str) -> Options:
-    if "block" in architecture:
-        return BlockShape.create(architecture, where)
-    return AdapterShape.create({"votes": False, **architecture}, where)
+    shape_class = BlockShape if "block" in architecture else AdapterShape
+    return shape_class.create({"votes": False, **architecture}, where)
 
 
 def new_base(origin: NetworkSource, device: torch.device, dtype: torch.dtype) -> AdapterModel:

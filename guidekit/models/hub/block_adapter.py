@@ -16,9 +16,11 @@ from guidekit.models.hub.block_decoder import BlockDecoder
 from guidekit.models.hub.causal_codec import CausalCodec
 from guidekit.models.statistics import UNITS
 from guidekit.plugin.options import Options, option
+from guidekit.support.devices import send
 from guidekit.support.errors import GuidekitError
 
 _LABEL = -2  # stands among the tokens for the label's word
+_LEAST_TO_COME = 4  # tokens that votes expect of a text that is past the usual length
 _LENGTH_SLACK = 1.25  # times the length that 99 in 100 training texts keep to
 
 
@@ -26,6 +28,7 @@ class BlockShape(Options):
     rank: int = option(8, "of the adapter on each linear layer", low=1, high=256)
     block: int = option(4, "tokens in a block", low=1, high=256)
     preamble: str = option("A text about {}:\n", "stands before each text, with the label at {}")
+    votes: bool = option(True, "fit each token's votes for the labels, and add them to the logits")
 
     def validate(self) -> None:
         if self.preamble.count("{}") != 1:
@@ -99,6 +102,21 @@ class BlockAdapterModel(AdapterModel):
 
         blank = self.embeddings.mean(0, dtype=torch.float32)
         self.network.label_input = BlockLabelInput(self._label_words(), blank)
+        self._add_votes()
+
+    def votes_after(self, before: Tensor, label: Tensor, unit: Tensor) -> Tensor | float:
+        """(places, vocabulary): what to add to the logits. Each argument has a row for each place.
+
+        `before` has the text's tokens to the left of the place, and masks elsewhere. The text's
+        length is not known yet, so it is taken to be its unit's median.
+        """
+        if self.network.label_votes is None:
+            return 0.0
+        medians = [self.statistics[u].length_at(0.5) if u in self.statistics else 0 for u in UNITS]
+        with torch.autocast(before.device.type, enabled=False):
+            usual = (unit * send(medians, before.device)).sum(1)
+            lengths = usual.maximum((before != MASK).sum(1) + _LEAST_TO_COME)
+            return self.network.label_votes(before, label.float(), lengths)
 
     def decoder(self, decoding: Decoding) -> Decoder:
         return BlockDecoder(self, self.network, decoding, self.has_cache)

@@ -80,14 +80,14 @@ class LeftToRightDecoder(Decoder):
             (inputs[source], starts[source] + at)
             for source, at in zip(sources, places, strict=True)
         ]
-        logits = self._finished(logits, read_at)
+        logits = self._finished(logits, read_at, rows)
         return rows.predictions([(entries, logits)], self._model.x0_size)
 
     def _condition(self, row: Row, labels: list[float]) -> tuple[float, ...]:
         """What the network is told of a row: its labels first."""
         return tuple(labels)
 
-    def _finished(self, logits: Tensor, read_at: list[tuple[Input, int]]) -> Tensor:
+    def _finished(self, logits: Tensor, read_at: list[tuple[Input, int]], rows: Rows) -> Tensor:
         """A last say on the logits. `read_at` has each one's line, and its position there."""
         return logits
 
