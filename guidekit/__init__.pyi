@@ -13,6 +13,7 @@ from .evaluation.evaluate import evaluate as evaluate
 from .evaluation.measure import Judged as Judged
 from .evaluation.measure import Measure as Measure
 from .evaluation.metric import Metric as Metric
+from .evaluation.words import split_words as split_words
 from .hooks.branch import Branch as Branch
 from .hooks.gaps import Free as Free
 from .hooks.guidance import Guidance as Guidance

@@ -12,7 +12,15 @@ from guidekit.cli import flags
     "--method", "methods", metavar="METHOD", multiple=True, help='As in "cfg --schedule stepped".'
 )
 @click.option("--scales", metavar="1,2,3", help="Each method's own scale unless given.")
-@click.option("--seeds", metavar="0,1,2", help="Run the same targets under each of these seeds.")
+@click.option("--seeds", metavar="0,1,2", help="Run the same inputs under each of these seeds.")
+@click.option("--target", "--emotion", "target", metavar="TARGET", help="One for all inputs.")
+@click.option(
+    "--vary", metavar="NAME=a,b,c", multiple=True, help="A flag, or an option such as cfg.rescale."
+)
+@click.option("--budget", metavar="X[,Y]", help="Size each k to X times the baseline's FLOPs.")
+@click.option("--tune", metavar="SHARE", help="Choose settings on this share of the inputs.")
+@click.option("--by", metavar="MEASURE", help="What --tune chooses by, such as accuracy.")
+@click.option("--texts", metavar="NAME=FILE", multiple=True, help="A row written elsewhere.")
 @click.option("-o", "--output", metavar="DIR", required=True, help="Written, or gone on with.")
 @flags.corpus
 @flags.judge
@@ -24,7 +32,7 @@ from guidekit.cli import flags
 @flags.metric
 @flags.sampler
 def command(**options: Any) -> None:
-    """Run methods on the same targets and noise, and write a report.
+    """Run methods on the same inputs and noise, and write a report.
 
     A method is a guidance method, then any flags of sample that shape its texts, as in
     "cfg --schedule stepped --steps 16". Given here, such a flag holds for every row.

@@ -12,6 +12,7 @@ from guidekit.cli import flags
 @flags.judge
 @flags.labels
 @flags.corpus
+@flags.settings("per_input")
 @flags.metric
 @flags.plugin
 @flags.reader

@@ -110,6 +110,7 @@ sampler = together(
     network,
     click.option("--targets", metavar="FILE", help="One text for each row's target."),
     click.option("--contexts", metavar="FILE", help="One text for each row's context."),
+    click.option("--prompts", metavar="FILE", help="One text for each row's prompt or template."),
     click.option("--prompt", metavar="TEXT", help="The beginning of each text."),
     click.option("--template", metavar="TEXT", help='A text with gaps: "Tom ___ because ___3."'),
     click.option("--regex", metavar="PATTERN", help="Write only texts that match it in full."),

@@ -45,7 +45,8 @@ def deliver(
     """
     from guidekit.tracing.viewing import Viewing
 
-    named = [*inputs, *arguments["plugins"], arguments["targets"], arguments["contexts"]]
+    tables = [arguments[name] for name in ("targets", "contexts", "prompts")]
+    named = [*inputs, *arguments["plugins"], *tables]
     read = [name for name in named if name]
     path = None if output is None else files.check_output_file(output, read, "settings")
     if path and trace and path.resolve() == Path(trace).resolve():

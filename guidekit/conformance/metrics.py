@@ -20,7 +20,15 @@ def metric_checks(metric: Metric, model: Model) -> Checks:
     targets, scores = np.random.default_rng(0).dirichlet(
         np.ones(len(model.labels)), (2, len(_TEXTS))
     )
-    original = Judged(_TEXTS, targets, scores, model.labels, _TEXTS[::-1], _REAL)
+    original = Judged(
+        _TEXTS,
+        targets,
+        scores,
+        model.labels,
+        _TEXTS[::-1],
+        _REAL,
+        inputs=[dict.fromkeys(metric.needs, "No") for _ in _TEXTS],
+    )
     with scorer_stand_ins(model), plugin_errors(metric.name):
         metric.load(str(model.device))
 

@@ -1,4 +1,4 @@
-"""Choose a table's columns, and read texts, contexts or targets in one pass, as a pipe needs."""
+"""Choose a table's columns, and read texts and targets in one pass, as a pipe needs."""
 
 import logging
 from collections.abc import Iterator, Mapping
@@ -24,37 +24,7 @@ def read_texts(source: PathLike, reading: ReadOptions) -> Iterator[tuple[str, st
     with Source(source, reading).open() as table:
         keys = text_columns(table, reading)
         for where, record in table:
-            yield where, _text(record, keys, where)
-
-
-def read_contexts(source: PathLike, reading: ReadOptions) -> Iterator[tuple[str, str]]:
-    """Each row's location, and its `context` as it was typed. `text_column` names another."""
-    with Source(source, reading).open() as table:
-        if reading.text_column:
-            key: str | None = table.column(reading.text_column, "--text-column")
-        else:
-            key = table.first_of(names.CONTEXT) or table.sole_column()
-        if key is None:
-            raise table.lacks("context column", "--text-column")
-        if table.skipped_rows:
-            table.log_columns(contexts=[key])
-        for where, record in table:
-            context = _text(record, [key], where)
-            if not context.strip():
-                raise GuidekitError(f"{where}: the context is empty")
-            yield where, context
-
-
-def read_targets(source: PathLike, reading: ReadOptions) -> Iterator[tuple[str, Target]]:
-    """Each row's location, and its target: a label's name, or weights by name."""
-    with Source(source, reading).open() as table:
-        column = _target_columns(table, reading, texts=[])
-        if column is None:
-            raise table.lacks("target column", "--label-column")
-        for where, _, target in _with_targets(table, column, texts=[]):
-            if target is None:
-                raise _missing(table, column.keys, where)
-            yield where, target
+            yield where, joined_text(record, keys, where)
 
 
 def texts_and_targets(
@@ -65,10 +35,10 @@ def texts_and_targets(
     Texts and weights are as they were written, since the judge decides what the weights mean.
     """
     keys = text_columns(table, reading)
-    for where, record, target in _with_targets(table, _target_columns(table, reading, keys), keys):
+    for where, record, target in with_targets(table, target_columns(table, reading, keys), keys):
         if all(record.get(key) is None for key in keys):
-            raise _missing(table, keys, where)
-        yield where, _text(record, keys, where), target, record
+            raise missing_field(table, keys, where)
+        yield where, joined_text(record, keys, where), target, record
 
 
 def text_columns(table: Table, reading: ReadOptions) -> list[str]:
@@ -105,11 +75,11 @@ def label_columns(
     return ClassColumn(table, keys[0], reading.label_names, rows)
 
 
-def _text(record: Record, keys: list[str], where: str) -> str:
+def joined_text(record: Record, keys: list[str], where: str) -> str:
     return " ".join(filter(None, (cells.checked_text(record.get(key), where) for key in keys)))
 
 
-def _target_columns(table: Table, reading: ReadOptions, texts: list[str]) -> LabelColumns | None:
+def target_columns(table: Table, reading: ReadOptions, texts: list[str]) -> LabelColumns | None:
     if texts and reading.label_column == ("none",) and "none" not in table.columns:
         return None
     keys = given_label_columns(table, reading) or _named_target(table, texts)
@@ -142,7 +112,7 @@ def _unnamed_targets(table: Table, texts: list[str]) -> list[str]:
     return numbers.certain
 
 
-def _with_targets(
+def with_targets(
     table: Table, column: LabelColumns | None, texts: list[str]
 ) -> Iterator[tuple[str, Record, Target | None]]:
     """Each row with its target. A row with none is refused if another has one."""
@@ -156,7 +126,7 @@ def _with_targets(
         else:
             first_without = first_without or where
         if column and any_target and first_without:
-            raise _missing(table, column.keys, first_without)
+            raise missing_field(table, column.keys, first_without)
         yield where, record, target or None
     _log.info("%s: %s", table.source, f"rows by label: {counts}" if any_target else "no targets")
 
@@ -177,5 +147,5 @@ def _target(column: LabelColumns, record: Record, where: str) -> Target:
     return next(iter(weights)) if is_bare_name else weights
 
 
-def _missing(table: Table, keys: list[str], where: str) -> GuidekitError:
+def missing_field(table: Table, keys: list[str], where: str) -> GuidekitError:
     return GuidekitError(f"{where}: the field {table.names(keys[:1])} is missing")

@@ -16,7 +16,8 @@ CLASS = (
 )
 LABEL = ("labels", "label")
 CONTEXT = ("context", "contexts")
-USUAL = {"text", "sentence1", "story", "prompt", "prompts", *TEXT, *CLASS, *LABEL, *CONTEXT}
+GIVEN = ("prompt", "prompts", "template", "templates")
+USUAL = {"text", "sentence1", "story", *GIVEN, *TEXT, *CLASS, *LABEL, *CONTEXT}
 
 _BOOKKEEPING = re.compile(r"|(.*_)?(id|index|idx)|storyid|story|unit|unnamed.*")
 

@@ -1,87 +1,56 @@
-"""Run guidance methods on the same targets and the same noise, and compare them."""
+"""Run guidance methods on the same inputs and the same noise, and compare them."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
-from guidekit.evaluation import cache, cells, drift, provenance
-from guidekit.evaluation.given import given_spans
-from guidekit.evaluation.inputs import corpus_reading, real_texts, reference_texts
-from guidekit.evaluation.jobs import Job, Jobs
-from guidekit.evaluation.keys import KEY_SIZE
-from guidekit.evaluation.measure import Measure
-from guidekit.evaluation.repeat import earlier_methods, write_repeat
-from guidekit.evaluation.results import summarise
-from guidekit.evaluation.scoring import Scorer, Texts
+from guidekit.evaluation import cache, cells, drift, provenance, tuning
+from guidekit.evaluation.cells import Cell
+from guidekit.evaluation.keys import KEY_SIZE, identity
+from guidekit.evaluation.outside import OutsideTexts
+from guidekit.evaluation.planning import Plan
+from guidekit.evaluation.repeat import write_repeat
+from guidekit.evaluation.results import reference_of, summarise
+from guidekit.evaluation.runner import Runner
+from guidekit.evaluation.scoring import Texts
 from guidekit.evaluation.spec import Spec
-from guidekit.hooks.run import Run
-from guidekit.models.judges.base import Judge
-from guidekit.plugin.registry import Registry
 from guidekit.support import files
 from guidekit.support.errors import GuidekitError
-from guidekit.support.terminal import progress
 
-_NO_TARGETS = "the model has no labels to draw them from; give --targets"
+_OVER = 1.001  # a row that costs this many times its budget is past any rounding
 _log = logging.getLogger(__name__)
 
 
 @contextmanager
-def comparison(wanted: Spec, folder: Path) -> Iterator[tuple[dict[str, Any], list[cells.Cell]]]:
+def comparison(wanted: Spec, folder: Path) -> Iterator[tuple[dict[str, Any], list[Cell]]]:
     """Make the cells that the folder lacks. It stays locked while the results are in hand."""
-    shared, registry = wanted.shared, Registry(wanted.plugins)
     _check_folder(folder)
-    jobs = Jobs(wanted, registry, earlier_methods(folder, wanted))
-    run, n = jobs.all[0].samples.run, jobs.all[0].samples.total
+    plan = Plan(wanted, folder)
+    for note in plan.notes:
+        _log.warning("%s", note)
 
-    real, reference = [], []
-    if shared.corpus is not None:
-        unit = run.unit or "sentence"
-        reading = corpus_reading(shared.corpus, wanted.reading)
-        real = real_texts(shared.corpus, unit, n, shared.seed, reading)
-        reference = reference_texts(shared.corpus, unit, shared.seed, reading, real)
-    judge = wanted.load_judge("score_judge") if shared.score_judge else jobs.judge
-    scorer = Scorer(judge, wanted.metrics, registry, shared.device)
-    scorer.supply(reference, bool(jobs.sources))
-    for job in jobs.all:
-        judge.check_knows(job.samples.run.labels, f"the targets of {job.method.name}")
-    scorer.load_metrics()
-    if jobs.targets is None:
-        scorer.measures(scorer.judged(Texts(["A trial text."])), _NO_TARGETS)
-    notes = _notes(jobs.all, scorer)
+    with files.locked(folder / cells.CACHE / "lock", folder):
+        tools = folder, plan.jobs, plan.scorer, plan.registry
+        rows, tuned = plan.rows, None
+        if plan.tuning:
+            inputs, goal = plan.tuning
+            seed = tuning.tuning_seed(wanted.shared.seed)
+            rows, tried = tuning.choose(Runner(*tools, inputs, [seed], rows), goal)
+            tuned = {**vars(goal), "inputs": list(inputs.numbers), "seed": seed, "tried": tried}
 
-    lock = files.locked(folder / cells.CACHE / "lock", folder)
-    with lock, progress("Comparing", n * len(jobs.all) * len(wanted.seeds)) as advance:
-        jobs.store_inputs(folder)
-        made: list[cells.Cell] = []
-        for job in jobs.all:
-            first = made[0].by_seed[shared.seed] if made else None
-            by_seed = {
-                seed: _cell(jobs.with_seed(job, seed), folder, scorer, advance, first)
-                for seed in wanted.seeds
-            }
-            made.append(cells.joined(by_seed))
-        if real:
-            judged, measures = cache.scored(folder, Texts(real), scorer)
-            made.append(cells.Cell(cells.REAL, None, judged, measures))
-
-        settings = {
-            **shared.values(),
-            "n": n,
-            "scored_by": scorer.judge.name,
-            "seeds": wanted.seeds,
-            "unit": run.unit,
-            "weights": run.model.digest,
-            "metrics": [str(metric) for metric in scorer.metrics],
-            "notes": notes,
-        }
-        names = dict.fromkeys(name for cell in made for name in cell.measures)
-        results = summarise(made, settings, scorer.about(names, **drift.ABOUT))
-        results["provenance"] = provenance.describe(wanted, jobs, scorer, registry)
-        results["repeat"] = write_repeat(folder, wanted, jobs.methods, n, scorer.metrics)
-        yield results, made
+        runner = Runner(*tools, plan.inputs, wanted.seeds, rows)
+        made = list({cell.name: cell for cell in map(runner.cell, rows)}.values())
+        made += [_outside_cell(runner, texts) for texts in plan.outside]
+        if plan.real:
+            real = runner.scored(cells.REAL, Texts(plan.real))
+            made.append(cells.by_input(real, plan.inputs.input_numbers))
+        for cell in made:
+            cell.is_tuned = tuned is not None
+        yield _results(plan, made, folder) | {"tuning": tuned}, made
 
 
 def _check_folder(folder: Path) -> None:
@@ -90,70 +59,63 @@ def _check_folder(folder: Path) -> None:
         return
     held = {path.name for path in folder.iterdir()}
     has_cells = any((folder / cells.CACHE).glob("?" * KEY_SIZE + ".json"))
-    only_begun = (folder / cells.CACHE).is_dir() and held <= {cells.CACHE, cells.INPUTS}
+    only_begun = (folder / cells.CACHE).is_dir() and held <= {
+        cells.CACHE,
+        cells.INPUTS,
+        cells.SAMPLES,
+    }
     if held and not (has_cells or only_begun or (folder / cells.CACHE / "lock").exists()):
         raise GuidekitError(f"{folder} is not empty and holds no comparison; choose another folder")
 
 
-def _notes(jobs: list[Job], scorer: Scorer) -> list[str]:
-    self_judged = dict.fromkeys(
-        job.method.name
-        for job in jobs
-        if any(judge.source == scorer.judge.source for judge in _steering_judges(job.samples.run))
+def _outside_cell(runner: Runner, outside: OutsideTexts) -> Cell:
+    """It has no seeds. Its cost is known if each of its rows states its `flops`."""
+    records = outside.on(runner.inputs)
+    file = cache.samples_file(outside.name, identity(records))
+    files.write_lines(runner.folder / file, map(files.json_line, records))
+
+    texts = cache.texts_of(records, f"the targets of {outside.name}")
+    texts = replace(texts, targets=runner.baseline_targets(runner.rows[0]))
+    flops = [record["flops"] for record in records]
+    cell = replace(
+        runner.scored(outside.name, texts),
+        file=file,
+        cost={} if None in flops else {"flops": fmean(flops)},
+        made_with={"method": outside.name, "file": outside.file},
     )
-    notes = [
-        f"{name} steers by the judge that scores it; give another as --score-judge"
-        for name in self_judged
-    ]
-    for note in notes:
-        _log.warning("%s", note)
-    return notes
+    return cells.by_input(cell, runner.inputs.input_numbers)
 
 
-def _steering_judges(run: Run) -> Iterator[Judge]:
-    """A judge that a plugin holds takes the place of the run's."""
-    for plugin in run.plugins:
-        if own := [value for value in vars(plugin).values() if isinstance(value, Judge)]:
-            yield from own
-        elif run.judge and getattr(plugin, "judge_use", None):
-            yield run.judge
-
-
-def _cell(
-    job: Job, folder: Path, scorer: Scorer, advance: Callable[..., None], first: cells.Cell | None
-) -> cells.Cell:
-    name = job.method.name + ("" if job.scale is None else f" {job.scale:g}")
-    file, rows, about = cache.sampled(folder, name, job, partial(advance, note=name))
-    if first and job.samples.run.own_target:
-        # It is measured as the others are, though it steers toward something else.
-        targets = first.judged.targets.tolist() if first.judged.has_targets else None
-    else:
-        targets = _targets(rows, scorer.judge, f"the targets of {job.method.name}")
-    sources = [row["source"] for row in rows if "source" in row]
-    texts = [row["text"] for row in rows]
-    contexts = [row.get("context", "") for row in rows]
-    given = [given_spans(row["text"], row.get("settings")) for row in rows]
-    judged, measures = cache.scored(folder, Texts(texts, targets, sources, contexts, given), scorer)
-
-    by_step = about["drift"]
-    if by_step:
-        measures |= {f"drift_{x}": Measure(by_step.pop(f"{x}_by_text")) for x in ("x0", "state")}
-    return cells.Cell(
-        job.method.name,
-        job.scale,
-        judged,
-        measures,
-        file,
-        cost=about["cost"],
-        drift=by_step,
-        contexts=contexts,
-        sources=sources,
-        environment=about.get("environment"),
+def _results(plan: Plan, made: list[Cell], folder: Path) -> dict[str, Any]:
+    wanted, scorer = plan.wanted, plan.scorer
+    settings = {
+        **wanted.shared.values(),
+        "n": len(plan.inputs),
+        "per_input": plan.inputs.per_input,
+        "scored_by": scorer.judge.loaded and scorer.judge.loaded.name,
+        "seeds": wanted.seeds,
+        "vary": wanted.vary,
+        "budget": wanted.budgets,
+        "unit": plan.unit,
+        "weights": plan.model.digest,
+        "metrics": [str(metric) for metric in scorer.metrics],
+        "notes": [*plan.notes, *_over_budget(made, wanted.budgets)],
+    }
+    names = dict.fromkeys(name for cell in made for name in cell.measures)
+    results = summarise(made, settings, scorer.about(names, **drift.ABOUT))
+    judges = [judge.loaded for judge in (scorer.judge, plan.steering_judge) if judge.loaded]
+    methods = [cell.made_with for cell in made if cell.file]
+    results["provenance"] = provenance.describe(
+        wanted, plan.model.device, methods, judges, scorer.metrics, plan.registry
     )
+    results["repeat"] = write_repeat(folder, wanted, plan.methods, plan.count, scorer.metrics)
+    return results
 
 
-def _targets(rows: list[dict[str, Any]], judge: Judge, where: str) -> list[list[float]] | None:
-    """The rows' targets in the order of the judge's labels, if they have any."""
-    if rows[0].get("target") is None:
-        return None
-    return [judge.target_vector(row.get("target"), where) for row in rows]
+def _over_budget(made: list[Cell], budgets: list[float]) -> Iterator[str]:
+    """A row may have no `k` to lower, or cost too much at the lowest."""
+    for cell in made if budgets else ():
+        base = reference_of(cell, made).cost["flops"]
+        budget = float(cell.setting.get("budget", max(budgets)))
+        if cell.cost.get("flops", 0) > _OVER * budget * base:
+            yield f"{cell.name} is over the budget, at {cell.cost['flops'] / base:.1f} times"

@@ -9,17 +9,19 @@ from typing import Any, NamedTuple
 from guidekit.data.cells import checked_text
 from guidekit.data.columns import Target, text_columns, texts_and_targets
 from guidekit.data.formats.json_records import table_of_objects
+from guidekit.data.inputs import other_columns
 from guidekit.data.options import ReadOptions
 from guidekit.data.sources import Source
-from guidekit.data.table import Table
+from guidekit.data.table import Record, Table
 from guidekit.evaluation.given import given_spans
-from guidekit.evaluation.inputs import corpus_reading, reference_texts
-from guidekit.evaluation.measure import estimate
-from guidekit.evaluation.scoring import MOST_ROWS, Scorer, Texts
+from guidekit.evaluation.measure import estimate, pooled
+from guidekit.evaluation.real import corpus_reading, reference_texts
+from guidekit.evaluation.scoring import MOST_ROWS, JudgeOnDemand, Scorer, Texts
 from guidekit.evaluation.words import without_markers
 from guidekit.hooks.sample import Sample
-from guidekit.models.judges.base import Judge
-from guidekit.models.judges.loading import JudgeSource, Labels, load_judge
+from guidekit.hooks.settings import Settings
+from guidekit.models.judges.loading import JudgeSource, Labels
+from guidekit.models.scorers.language import Span
 from guidekit.plugin.registry import PluginFiles, Registry, Spec
 from guidekit.support.errors import GuidekitError, brief
 from guidekit.support.files import PathLike
@@ -35,7 +37,10 @@ class _Row(NamedTuple):
     target: Target | None
     source: Any
     context: str
-    settings: Any  # None unless guidekit wrote the row
+    is_ours: bool
+    given: list[Span]
+    input: dict[str, Any]
+    input_number: int | None  # where guidekit wrote several texts for an input
 
 
 def evaluate(
@@ -44,6 +49,7 @@ def evaluate(
     judge: JudgeSource = "builtin",
     labels: Labels = None,
     corpus: PathLike | None = None,
+    per_input: int | None = None,
     metrics: Spec | Iterable[Spec] = (),
     plugins: PluginFiles = (),
     device: str = "auto",
@@ -51,33 +57,49 @@ def evaluate(
 ) -> dict[str, Any]:
     """Measure samples, or a file of `text` and `target`. The other options are the reader's.
 
+    `per_input` says that so many texts in a row are of one input, unless the rows say it.
     The result has `n`, `empty`, `judge`, each measure's value, and their 95% `intervals`.
     """
     reading = ReadOptions.take_all(options, "eval")
-    # A bad file is found before any model loads, and a bad model before any sample is drawn.
+    per_input = Settings.create({"per_input": per_input}, "eval").per_input
+    # A bad file is found before any model loads, and a bad model before all samples are drawn.
     if isinstance(samples, str | os.PathLike):
         with Source(samples, reading).open() as table:
             rows = _read(table, reading)
-    loaded = load_judge(judge, labels=labels, device=device)
-    scorer = Scorer(loaded, metrics, Registry(plugins), device)
+    scorer = Scorer(JudgeOnDemand(judge, labels, device), metrics, Registry(plugins), device)
     scorer.load_metrics()
     if not isinstance(samples, str | os.PathLike):
-        rows = _read(table_of_objects("the list", _records(samples)), reading)
+        table = table_of_objects("the list", _records(samples))
+        for _, first in table.peek(1):
+            scorer.try_out(_input(table, first, []), has_targets=bool(first.get("target")))
+        rows = _read(table, reading)
 
-    texts = _unmarked(rows)
+    texts, inputs = [row.text for row in rows], [row.input for row in rows]
     sources = _sources(rows, asked_for=scorer.was_asked_for_sources)
     real = [] if corpus is None else _real(os.fspath(corpus), texts, reading)
-    scorer.supply(real, bool(sources))
+    scorer.supply(real, bool(sources), inputs)
     scorer.load_metrics()
-    contexts = [row.context for row in rows]
-    given = [given_spans(text, row.settings) for text, row in zip(texts, rows, strict=True)]
-    judged = scorer.judged(Texts(texts, _target_vectors(rows, loaded), sources, contexts, given))
+    input_numbers = _input_numbers(rows, per_input)
+    judged = scorer.judged(
+        Texts(
+            texts,
+            None if rows[0].target is None else [row.target for row in rows],
+            sources,
+            [row.context for row in rows],
+            [row.given for row in rows],
+            inputs,
+            input_numbers,
+            [row.where for row in rows],
+        )
+    )
     measures = scorer.measures(judged, "these texts have none; if they do, give --label-column")
-    estimates = {name: estimate(measure) for name, measure in measures.items()}
+    estimates = {
+        name: estimate(pooled([measure], input_numbers)) for name, measure in measures.items()
+    }
     return {
         "n": len(texts),
         "empty": sum(not text.strip() for text in texts),
-        "judge": scorer.judge.name,
+        "judge": scorer.judge.loaded and scorer.judge.loaded.name,
         "metrics": [str(metric) for metric in scorer.metrics],
         **{key: found["value"] for key, found in estimates.items()},
         "titles": {key: about["title"] for key, about in scorer.about(estimates).items()},
@@ -98,14 +120,30 @@ def _records(
 
 
 def _read(table: Table, reading: ReadOptions) -> list[_Row]:
-    has_contexts = "context" not in text_columns(table, reading)
-    rows = []
-    for where, text, target, record in islice(texts_and_targets(table, reading), MOST_ROWS + 1):
-        cell = record.get("context")
-        context = checked_text(cell, where) if has_contexts and isinstance(cell, str) else ""
+    """guidekit leaves no markers in its own samples, so all that they hold is text."""
+    keys = text_columns(table, reading)
+    rows, changed = [], 0
+    for where, typed, target, record in islice(texts_and_targets(table, reading), MOST_ROWS + 1):
+        cells = {key: cell for key, cell in record.items() if key not in keys}
+        is_ours = cells.get("settings") is not None
+        text = typed if is_ours else without_markers(typed)
+        changed += text != typed
+        context = cells.get("context")
         rows.append(
-            _Row(where, text, target, record.get("source"), context, record.get("settings"))
+            _Row(
+                where=where,
+                text=text,
+                target=target,
+                source=cells.get("source"),
+                context=checked_text(context, where) if isinstance(context, str) else "",
+                is_ours=is_ours,
+                given=given_spans(text, cells),
+                input=_input(table, record, keys),
+                input_number=_input_number(cells),
+            )
         )
+    if changed:
+        _log.warning("removed a tokenizer's markers, such as padding, from %d texts", changed)
     if not rows:
         raise GuidekitError(f"{table.source} has no rows")
     if len(rows) > MOST_ROWS:
@@ -113,9 +151,32 @@ def _read(table: Table, reading: ReadOptions) -> list[_Row]:
     return rows
 
 
+def _input(table: Table, record: Record, texts: list[str]) -> dict[str, Any]:
+    """A row of guidekit's has its input's columns in a field. Any other row has them itself."""
+    if isinstance(record.get("input"), dict):
+        return dict(record["input"])
+    return {} if record.get("settings") is not None else other_columns(table, record, texts)
+
+
+def _input_number(cells: Record) -> int | None:
+    try:
+        return int(cells["index"]) // int(cells["settings"]["arguments"]["per_input"])
+    except (KeyError, TypeError, ValueError, ArithmeticError):
+        return None
+
+
+def _input_numbers(rows: list[_Row], per_input: int | None) -> list[int]:
+    recorded = [row.input_number for row in rows if row.input_number is not None]
+    if per_input is None and len(recorded) == len(rows):
+        return recorded
+    if len(rows) % (per_input or 1):
+        raise GuidekitError(f"{len(rows):,} texts cannot be {per_input:,} for each input")
+    return [number // (per_input or 1) for number in range(len(rows))]
+
+
 def _sources(rows: list[_Row], asked_for: bool) -> list[str]:
     """In other people's files, `source` mostly says where a text is from, so it is not assumed."""
-    is_rewritten = all(row.settings is not None and row.source for row in rows)
+    is_rewritten = all(row.is_ours and row.source for row in rows)
     if not (asked_for or is_rewritten):
         return []
     sources = [checked_text(row.source, row.where) for row in rows]
@@ -136,19 +197,3 @@ def _real(corpus: str, texts: list[str], reading: ReadOptions) -> list[str]:
     if not real:
         raise GuidekitError(f"{corpus} has no texts of the unit {unit}")
     return real
-
-
-def _unmarked(rows: list[_Row]) -> list[str]:
-    """guidekit leaves no markers in its own samples, so all that they hold is text."""
-    bare = [without_markers(row.text) if row.settings is None else row.text for row in rows]
-    if changed := sum(row.text != text for row, text in zip(rows, bare, strict=True)):
-        _log.warning("removed a tokenizer's markers, such as padding, from %d texts", changed)
-    return bare
-
-
-def _target_vectors(rows: list[_Row], judge: Judge) -> list[list[float]] | None:
-    if rows[0].target is None:
-        return None
-    return [
-        judge.target_vector(row.target, f"{row.where}, for the judge {judge.name}") for row in rows
-    ]

@@ -9,9 +9,9 @@ from guidekit.models.scorers.language import Span
 _GAP = re.compile(r" ?_{3,}\d*")  # as in `infill`, the space before a gap belongs to it
 
 
-def given_spans(text: str, settings: Any) -> list[Span]:
-    """`settings` are a row's. Words that the text does not hold are passed over."""
-    pieces = _given_pieces(settings)
+def given_spans(text: str, row: Mapping[str, Any]) -> list[Span]:
+    """Words that the text does not hold are passed over."""
+    pieces = _given_pieces(row)
     spans, place = [], 0
     for number, piece in enumerate(pieces):
         if number == 0:
@@ -32,15 +32,15 @@ def _first_place(piece: str, text: str, place: int) -> int:
     return whole.start() if whole else text.find(piece, place)
 
 
-def _given_pieces(settings: Any) -> list[str]:
+def _given_pieces(row: Mapping[str, Any]) -> list[str]:
     """What stands before, between and after the gaps. A prompt has one gap, at its end."""
+    settings = row.get("settings")
     arguments = settings.get("arguments") if isinstance(settings, Mapping) else None
-    if not isinstance(arguments, Mapping):
-        return []
+    arguments = arguments if isinstance(arguments, Mapping) else {}
     methods = arguments.get("guidance")
     methods = methods if isinstance(methods, list) else []
     infills = [own for own in methods if isinstance(own, Mapping) and own.get("name") == "infill"]
-    for options in [arguments, *infills]:
+    for options in [row, arguments, *infills]:
         if isinstance(prompt := options.get("prompt"), str):
             return [prompt.strip(), ""]
         if isinstance(template := options.get("template"), str):

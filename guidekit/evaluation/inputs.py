@@ -1,25 +1,28 @@
-"""The targets, the contexts, the sources and the real texts of a comparison."""
+"""The inputs of a comparison, which all its rows share."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import cycle, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
+from guidekit.data.inputs import InputRow, OtherColumns
 from guidekit.data.options import ReadOptions
-from guidekit.data.reading import Rows
+from guidekit.evaluation.cells import INPUTS
+from guidekit.evaluation.keys import identity
 from guidekit.evaluation.scoring import MOST_ROWS
-from guidekit.evaluation.spec import Shared
-from guidekit.models.judges.base import Judge
+from guidekit.evaluation.shared import Shared
 from guidekit.models.model import Model
-from guidekit.rewriting.rewrite import read_sources
+from guidekit.rewriting.rewrite import source_rows
 from guidekit.sampling.requests import (
     Target,
-    checked_context,
-    checked_count,
     context_rows,
+    first_rows,
+    paired_size,
+    prompt_rows,
     target_rows,
 )
 from guidekit.sampling.sampler import checked_unit
@@ -27,33 +30,85 @@ from guidekit.sampling.targets import TargetLabels
 from guidekit.support import files
 from guidekit.support.errors import GuidekitError
 
-_REFERENCE_TEXTS = 1000
+_FIELDS = {"targets": "target", "contexts": "context", "sources": "text"}
 
 
-def comparison_contexts(shared: Shared, reading: ReadOptions) -> list[str] | None:
-    if shared.contexts is None:
-        return None
-    rows = _first_rows(
-        context_rows(shared.contexts, reading), shared.contexts, shared.n, "contexts"
-    )
-    return [checked_context(text, where) for where, text in rows]
+@dataclass(frozen=True)
+class Inputs:
+    """`lists` may have `targets`, `contexts`, `prompts` and `sources`, with a value for each input.
+
+    `other` has each input's other columns, and `numbers` its place among all that were read.
+    """
+
+    lists: dict[str, list[Any]]
+    other: list[dict[str, Any]]
+    numbers: Sequence[int]
+    per_input: int
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    @property
+    def input_numbers(self) -> np.ndarray:
+        """The input of each text."""
+        return np.arange(len(self)).repeat(self.per_input)
+
+    def take(self, rows: Sequence[int]) -> Self:
+        return replace(
+            self,
+            lists={name: [values[row] for row in rows] for name, values in self.lists.items()},
+            other=[self.other[row] for row in rows],
+            numbers=[self.numbers[row] for row in rows],
+        )
+
+    def with_targets(self, targets: list[Target] | None) -> Self:
+        return self if targets is None else replace(self, lists=self.lists | {"targets": targets})
+
+    @cached_property
+    def digest(self) -> str:
+        return identity(self.lists, self.other)
+
+    def files(self, folder: Path) -> dict[str, Path]:
+        """Where each list is kept in the comparison's folder."""
+        return {name: folder / INPUTS / f"{name}-{self.digest}.jsonl" for name in self.lists}
+
+    def store(self, folder: Path) -> None:
+        for name, path in self.files(folder).items():
+            field = _FIELDS.get(name)
+            rows = ({field: value} if field else value for value in self.lists[name])
+            files.write_lines(path, map(files.json_line, rows))
 
 
-def comparison_sources(shared: Shared, reading: ReadOptions) -> list[str] | None:
-    if shared.sources is None:
-        return None
-    return [text for _, text in read_sources(None, shared.sources, shared.n, reading)]
+def read_inputs(shared: Shared, reading: ReadOptions) -> tuple[Inputs, list[str]]:
+    """What the files and `--target` give, and the location of each target."""
+    readers = {
+        "sources": lambda file, options: source_rows(None, file, options),
+        "contexts": context_rows,
+        "prompts": prompt_rows,
+        "targets": target_rows,
+    }
+    other, located = OtherColumns(), dict[str, list[tuple[str, Any]]]()
+    for name, reader in readers.items():
+        if (file := getattr(shared, name)) is not None:
+            rows: Iterator[InputRow] = reader(file, reading)
+            # A longer file of targets gives its first rows.
+            wanted = shared.n or (paired_size(_sizes(located)) if name == "targets" else None)
+            located[name] = first_rows(other.noting(file, rows), wanted, MOST_ROWS, file, name)
+
+    per_input = shared.per_input or 1
+    count = paired_size(_sizes(located)) or shared.n or shared.DEFAULT_TEXTS
+    if count * per_input > MOST_ROWS:
+        raise GuidekitError(f"inputs times per_input is over the limit of {MOST_ROWS:,} texts")
+    if shared.target is not None:
+        located["targets"] = [("the target", shared.target)] * count
+
+    lists = {name: [value for _, value in rows] for name, rows in located.items()}
+    inputs = Inputs(lists, [other.of(row) for row in range(count)], range(count), per_input)
+    return inputs, [where for where, _ in located.get("targets", ())]
 
 
-def targets_from_file(
-    shared: Shared, model: Model, judge: Judge, count: int | None, reading: ReadOptions
-) -> tuple[TargetLabels, list[Target]]:
-    assert shared.targets is not None
-    rows = _first_rows(target_rows(shared.targets, reading), shared.targets, count, "targets")
-    labels = TargetLabels.for_target(model, judge, *rows[0])
-    for where, target in rows:
-        labels.parse(target, where)
-    return labels, [target for _, target in rows]
+def _sizes(lists: dict[str, list[Any]]) -> dict[str, int]:
+    return {name: len(values) for name, values in lists.items()}
 
 
 def drawn_targets(shared: Shared, labels: TargetLabels, count: int) -> list[Target] | None:
@@ -64,14 +119,6 @@ def drawn_targets(shared: Shared, labels: TargetLabels, count: int) -> list[Targ
     if unit is None:
         return None
     return _like_the_training_data(labels.model, unit, count, shared.seed)
-
-
-def _first_rows(
-    rows: Iterator[tuple[str, Any]], source: str, count: int | None, what: str
-) -> list[tuple[str, Any]]:
-    first = list(islice(rows, count or MOST_ROWS + 1))
-    checked_count(len(first), count, MOST_ROWS, source, what)
-    return first
 
 
 def _like_the_training_data(model: Model, unit: str, count: int, seed: int) -> list[Target]:
@@ -85,59 +132,3 @@ def _like_the_training_data(model: Model, unit: str, count: int, seed: int) -> l
         examples = statistics.targets[top_label]
         targets.append(examples[rng.integers(len(examples))])
     return targets
-
-
-def corpus_reading(corpus: str, reading: ReadOptions) -> ReadOptions:
-    """`--encoding` may be meant for another file, so a corpus in UTF-8 does without it."""
-    path = Path(corpus).expanduser()
-    if reading.encoding is None or not path.is_file():
-        return reading
-    try:
-        with files.reading(path), files.open_text(path) as lines:
-            is_utf8 = not any("\0" in line for line in lines)  # UTF-16 may decode, with NULs
-    except (UnicodeError, GuidekitError):
-        is_utf8 = False
-    return replace(reading, encoding=None) if is_utf8 else reading
-
-
-def real_texts(
-    corpus: str, unit: str, count: int, seed: int, reading: ReadOptions | None = None
-) -> list[str]:
-    """A uniform sample of the corpus's stories or sentences."""
-    kept = _reservoir(_texts_of_unit(Rows(corpus, reading, labelled=False), unit), count, seed)
-    if len(kept) < count:
-        raise GuidekitError(
-            f"{corpus} has {len(kept)} texts of the unit {unit}, and {count} are needed"
-        )
-    return kept
-
-
-def reference_texts(
-    corpus: str, unit: str, seed: int, reading: ReadOptions | None, besides: Iterable[str] = ()
-) -> list[str]:
-    """Real texts for metrics to measure against. None is among those that are measured."""
-    left_out = set(besides)
-    texts = _texts_of_unit(Rows(corpus, reading, labelled=False), unit)
-    return _reservoir((text for text in texts if text not in left_out), _REFERENCE_TEXTS, seed)
-
-
-def _reservoir(texts: Iterable[str], count: int, seed: int) -> list[str]:
-    """A uniform sample of up to `count`, kept as the texts stream by."""
-    kept: list[str] = []
-    rng = np.random.default_rng(seed)
-    for seen, text in enumerate(texts, 1):
-        if seen <= count:
-            kept.append(text)
-        elif (place := rng.integers(seen)) < count:
-            kept[place] = text
-    return kept
-
-
-def _texts_of_unit(rows: Rows, unit: str) -> Iterator[str]:
-    last_story = None
-    for row in rows:
-        if row.unit == "story":
-            last_story = row.story
-            yield from [row.text] if unit == "story" else row.sentences
-        elif unit == "sentence" and row.story != last_story:  # or its story has given it already
-            yield from row.sentences

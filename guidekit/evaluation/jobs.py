@@ -1,241 +1,222 @@
-"""The sampling runs of a comparison, all checked before any text is made."""
+"""From a comparison's rows to runs of the sampler."""
 
-import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from guidekit.evaluation import cells
 from guidekit.evaluation.drift import Drift
-from guidekit.evaluation.inputs import (
-    comparison_contexts,
-    comparison_sources,
-    drawn_targets,
-    targets_from_file,
-)
+from guidekit.evaluation.grid import Row, varied, with_option
+from guidekit.evaluation.inputs import Inputs, drawn_targets
 from guidekit.evaluation.keys import identity
-from guidekit.evaluation.repeat import SPEC_FILE
-from guidekit.evaluation.spec import Method, Spec
+from guidekit.evaluation.methods import Method
+from guidekit.evaluation.scoring import JudgeOnDemand
+from guidekit.evaluation.shared import laid_over
+from guidekit.evaluation.spec import Spec
 from guidekit.hooks.guidance import Guidance
-from guidekit.models.judges.base import Judge
 from guidekit.models.loading import load_model
 from guidekit.models.model import Model
-from guidekit.plugin.registry import Registry
+from guidekit.plugin.registry import Registry, parse
 from guidekit.rewriting.rewrite import rewrite
 from guidekit.rewriting.rewriter import RewriteOptions
-from guidekit.sampling.requests import Target
 from guidekit.sampling.sample import Samples, sample
-from guidekit.sampling.targets import TargetLabels
-from guidekit.support import files
-from guidekit.support.errors import GuidekitError, listing
+from guidekit.sampling.targets import TargetLabels, fits
+from guidekit.support.errors import GuidekitError
 
-_BASELINES = [
-    Method(cells.UNCONDITIONAL, {"guidance": ["none"]}),
-    Method(cells.PLAIN, {"guidance": ["cfg"], "scale": 1}),
-]
-# A method that gives one of a pair replaces both of the comparison's.
-_ALTERNATIVES = [
-    {"context", "contexts"},
-    {"prompt", "template"},
-    {"regex", "json_schema"},
-    {"model", "family"},
-]
-_log = logging.getLogger(__name__)
+_UNCONDITIONAL = Method(cells.UNCONDITIONAL, {"guidance": ["none"]}, is_baseline=True)
+_PLAIN = Method(cells.PLAIN, {"guidance": ["cfg"], "scale": 1}, is_baseline=True)
+_NO_GUIDANCE = replace(_UNCONDITIONAL, name=cells.NO_GUIDANCE)
+_ROW_FIELDS = 2  # raise it when rows gain a field that a comparison reads
+_MOST_K = 256  # for a method that sets no limit
 
 
 @dataclass(frozen=True)
 class Job:
-    """A method at a scale and a seed. `key` changes with all that its texts depend on."""
+    """A row on some inputs, under one seed. `key` changes with all that its texts depend on."""
 
-    method: Method
+    row: Row
     scale: float | None
     key: str
     samples: Samples
     drift: Drift | None
-    arguments: dict[str, Any]
+
+    @property
+    def setting(self) -> dict[str, str]:
+        """The row's varied values, with any budget and the k that fits it."""
+        if self.row.budget is None:
+            return self.row.setting
+        k = {} if self.row.k is None else {"k": str(self.row.k)}
+        return self.row.setting | k | {"budget": f"{self.row.budget:g}"}
+
+    @property
+    def name(self) -> str:
+        return cells.row_name(self.row.method.name, self.scale, self.setting)
 
 
 class Jobs:
-    """`all` holds the jobs of the first seed.
+    """`judge` is the one that methods steer by. Call `with_targets` before any job is made."""
 
-    `targets` is None if there are no labels to steer toward, and `contexts` and `sources` if no
-    file gives any. `judge` is the one that methods steer by. `methods` are those that are
-    wanted, with the `earlier` ones of the folder.
-    """
-
-    def __init__(self, wanted: Spec, registry: Registry, earlier: list[Method]) -> None:
-        shared = self._shared = wanted.shared
-        self._registry, self._reading = registry, wanted.reading
+    def __init__(
+        self, wanted: Spec, registry: Registry, folder: Path, judge: JudgeOnDemand
+    ) -> None:
+        self._wanted, self._registry, self._folder = wanted, registry, folder
+        self._shared = wanted.shared.sample_arguments()
         self._model_named = cache(self._load)
-        self._input_files: dict[str, str] = {}
-        for method in wanted.methods:  # a mistyped name is found before a model is downloaded
-            for spec in method.arguments.get("guidance", ()):
-                registry.find_spec(spec, Guidance)
-        kept = [old for old in earlier if not any(_replaces(new, old) for new in wanted.methods)]
-        with _about_earlier_methods():
-            kept_read_judge = any(self._judge_uses(method) for method in kept)
-        reads_judge = kept_read_judge or any(self._judge_uses(method) for method in wanted.methods)
+        self._judge = self._naming_judge = judge
+        self._labels_are_the_judges = self._has_context = False
 
-        self.contexts = comparison_contexts(shared, wanted.reading)
-        self.sources = comparison_sources(shared, wanted.reading)
-        model = self._model(shared.sample_arguments())
-        self.judge = wanted.load_judge("judge")
-        count = len(self.sources or self.contexts or ()) or shared.n
-        self._labels, self.targets = self._targets(model, count, reads_judge)
-        self._count = len(self.targets) if self.targets else count or shared.DEFAULT_TEXTS
+    # The targets.
 
-        # With a judge's labels and no context, plain conditioning would be the unconditional row.
-        has_condition = not self._labels.judge or self._has_context
-        baselines = _BASELINES if has_condition else _BASELINES[:1]
-        self.all = [job for method in [*baselines, *wanted.methods] for job in self._jobs(method)]
-        seen = set()
-        for job in self.all:
-            if (job.method.name, job.scale) in seen:
-                raise GuidekitError(f"the method {job.method.name} is given twice")
-            seen.add((job.method.name, job.scale))
-        self.methods = wanted.methods
-        self._keep(kept, earlier)
-
-    def _keep(self, kept: list[Method], earlier: list[Method]) -> None:
-        """Add the rows of earlier methods that were not asked for again, in their old order."""
-        asked = {(job.method.name, job.scale) for job in self.all}
-        with _about_earlier_methods():
-            jobs = [job for method in kept for job in self._jobs(method)]
-        added = [job for job in jobs if (job.method.name, job.scale) not in asked]
-        if not added:
-            return
-        names = dict.fromkeys(job.method.name for job in added)
-        _log.info("earlier methods stay in the comparison: %s", listing(names))
-
-        order = [method.name for method in [*_BASELINES, *earlier, *self.methods]]
-        self.all = sorted([*added, *self.all], key=lambda job: order.index(job.method.name))
-        self.methods = []
-        for _, group in groupby(self.all, key=lambda job: job.method.name):
-            first, *others = group
-            if others:
-                scales = tuple(job.scale or 0 for job in [first, *others])
-                self.methods.append(replace(first.method, scales=scales))
-            elif first.method not in _BASELINES:
-                self.methods.append(first.method)
-
-    @property
-    def _has_context(self) -> bool:
-        return bool(self.contexts or self._shared.context)
-
-    def _targets(
-        self, model: Model, count: int | None, reads_judge: bool
-    ) -> tuple[TargetLabels, list[Target] | None]:
-        shared = self._shared
-        if shared.targets is not None:
-            return targets_from_file(shared, model, self.judge, count, self._reading)
-        needs_labels = model.labels and not self._has_context
-        labels = TargetLabels.for_no_target(
-            model, self.judge if reads_judge or needs_labels else None
+    def reads_judge(self, guidance: Iterable[Any]) -> bool:
+        """Whether any of these methods can steer by the run's judge, and names no scorer itself."""
+        return any(
+            self._class(spec).judge_use and not parse(spec).keys() & {"judge", "path"}
+            for spec in guidance
         )
-        return labels, drawn_targets(shared, labels, count or shared.DEFAULT_TEXTS)
 
-    def _judge_uses(self, method: Method) -> set[str]:
-        specs = method.arguments.get("guidance", ())
-        uses = {self._registry.find_spec(spec, Guidance).judge_use for spec in specs}
-        return {use for use in uses if use}
+    def with_targets(
+        self, inputs: Inputs, locations: list[str], judge: JudgeOnDemand, is_needed: bool
+    ) -> Inputs:
+        """Check the targets, or draw them. They name the labels of `judge` if not the model's.
 
-    def store_inputs(self, folder: Path) -> None:
-        """Write the targets and contexts, and let each row name that file for its texts' sake."""
-        for field, values in (("target", self.targets), ("context", self.contexts)):
-            if values is None:
-                continue
-            path = folder / cells.INPUTS / f"{field}s-{identity(values)}.jsonl"
-            files.write_lines(path, (files.json_line({field: value}) for value in values))
-            self._input_files[f"{field}s"] = str(path)
-        for job in self.all:
-            self._name_inputs(job)
+        Unless it `is_needed` in any case, that judge is loaded only for a target that needs it.
+        """
+        shared, model = self._wanted.shared, self._model(self._shared)
+        self._naming_judge = judge
+        self._has_context = bool(shared.context or shared.contexts)
+        if targets := inputs.lists.get("targets"):
+            first = locations[0], targets[0]
+            labels = TargetLabels(model)
+            if not fits(targets[0], model.labels):
+                labels = TargetLabels.for_target(model, judge(), *first)
+            for where, target in zip(locations, targets, strict=True):
+                labels.parse(target, where)
+        else:
+            labels = TargetLabels.for_no_target(model, judge() if is_needed else None)
+            inputs = inputs.with_targets(drawn_targets(shared, labels, len(inputs)))
+        self._labels_are_the_judges = labels.judge is not None
+        return inputs
 
-    def with_seed(self, job: Job, seed: int) -> Job:
-        """Made only when its turn comes, since a job holds the networks that its plugins load."""
-        if seed == self._shared.seed:
-            return job
-        again = self._job(job.method, job.arguments | {"seed": seed})
-        self._name_inputs(again)
-        return again
+    def has_labels(self) -> bool:
+        return bool(self._model(self._shared).labels)
 
-    def _name_inputs(self, job: Job) -> None:
-        recorded = job.samples.settings["arguments"]
-        for name, path in self._input_files.items():
-            if isinstance(recorded.get(name), dict):  # too long to be recorded
-                recorded[name] = path
+    # The rows.
 
-    def _jobs(self, method: Method) -> list[Job]:
-        arguments = {"guidance": ["cfg"], **self._shared.sample_arguments()}
-        arguments |= {"n": self._count, "targets": self.targets, "contexts": self.contexts}
-        for pair in _ALTERNATIVES:
-            if pair & method.arguments.keys():
-                arguments = {k: v for k, v in arguments.items() if k not in pair - {"model"}}
-        arguments |= self._steering_judge(method) | method.arguments
-        arguments["model"] = self._model(arguments)
+    def baselines(self) -> list[Method]:
+        """With no label and no context, plain conditioning is the unconditional model."""
+        return [_UNCONDITIONAL, _PLAIN] if self._has_condition(self._shared) else [_NO_GUIDANCE]
 
-        if self.sources is None and arguments.keys() & RewriteOptions.describe().keys():
+    def rows(self, method: Method) -> list[Row]:
+        usual = "cfg" if self._has_condition(laid_over(self._shared, method.arguments)) else "none"
+        own = {"guidance": [usual], **method.arguments}
+        is_scalable = "scale" in self._class(own["guidance"][0]).describe()
+        scales = [{"scale": scale} for scale in method.scales if is_scalable] or [{}]
+        rows = [
+            row
+            for scale in scales
+            for row in varied(Row(method, own | scale), self._wanted.vary, self._shared)
+        ]
+        return [sized for row in rows for sized in self._at_each_budget(row)]
+
+    def _at_each_budget(self, row: Row) -> list[Row]:
+        budgets = self._wanted.budgets if self.k_range(row) else []
+        return [replace(row, budget=budget) for budget in budgets] or [row]
+
+    def k_range(self, row: Row) -> range:
+        """The values that the row's open option `k` may take. It is empty if there is none."""
+        if (place := self._place_of_k(row)) is None:
+            return range(0)
+        bounds = self._class(row.arguments["guidance"][place]).__dataclass_fields__["k"].metadata
+        return range(int(bounds.get("low") or 1), int(bounds.get("high") or _MOST_K) + 1)
+
+    def _place_of_k(self, row: Row) -> int | None:
+        """The last of its methods that has a `k` and was given none."""
+        specs = list(enumerate(row.arguments["guidance"]))
+        is_open = (p for p, s in specs if "k" in self._class(s).describe() and "k" not in parse(s))
+        return max(is_open, default=None)
+
+    # The runs.
+
+    def job(self, row: Row, inputs: Inputs, seed: int) -> Job:
+        """It holds the networks that its plugins load, so make it only when its turn comes."""
+        arguments, drift = self._arguments(row, inputs), None
+        arguments["seed"] = seed
+        if sources := arguments.pop("sources", None):
+            samples = rewrite(sources, **arguments)
+        elif arguments.keys() & RewriteOptions.describe().keys():
             raise GuidekitError("--strength and --candidates are for rewriting; give --sources")
-
-        scalable = (
-            "scale" in self._registry.find_spec(arguments["guidance"][0], Guidance).describe()
-        )
-        scales = method.scales if scalable and method.scales else [arguments.get("scale")]
-        return [self._job(method, arguments | {"scale": scale}) for scale in scales]
-
-    def _steering_judge(self, method: Method) -> dict[str, Judge]:
-        """A method that can do without the judge gets it only for targets in the judge's labels."""
-        has_its_own = method.arguments.keys() & {"judge", "labels"}
-        needs_one = self._labels.judge or "required" in self._judge_uses(method)
-        return {"judge": self.judge} if needs_one and not has_its_own else {}
-
-    def _job(self, method: Method, arguments: dict[str, Any]) -> Job:
-        drift = None
-        if self.sources is not None:
-            file, reading = self._shared.sources, self._reading.given()
-            samples = rewrite(file=file, **arguments, **reading, plugins=self._registry)
         else:
             drift = Drift() if arguments["model"].process in Drift.processes else None
-            samples = sample(**arguments, plugins=self._registry, observers=filter(None, [drift]))
+            samples = sample(**arguments, observers=filter(None, [drift]))
+        samples.requests.other_columns.add(inputs.other)
+
         run = samples.run
-        scale = None if method in _BASELINES else getattr(run.plugins[0], "scale", None)
         judge = [run.judge.digest, run.judge.files_digest] if run.judge else []
-        key = identity(
-            samples.settings, self.targets, self.contexts, *judge, plugins=run.all_plugins
-        )
-        return Job(method, scale, key, samples, drift, arguments)
+        parts = samples.settings, inputs.digest, _ROW_FIELDS, *judge
+        key = identity(*parts, plugins=run.all_plugins)
+        self._name_input_files(samples.settings["arguments"], inputs)
+        scale = None if row.method.is_baseline else getattr(run.plugins[0], "scale", None)
+        return Job(row, scale, key, samples, drift)
+
+    def _arguments(self, row: Row, inputs: Inputs) -> dict[str, Any]:
+        counts = {"n": len(inputs), "per_input": inputs.per_input if inputs.per_input > 1 else None}
+        arguments = laid_over(self._shared | inputs.lists | counts, row.arguments)
+        guidance = list(arguments["guidance"])
+        if row.k is not None and (place := self._place_of_k(row)) is not None:
+            guidance[place] = with_option(guidance[place], "k", row.k)
+
+        model = self._model(arguments)
+        has_targets = bool(arguments.keys() & {"target", "targets"})
+        names_the_judges = has_targets and not self._has_label(arguments)
+        if not arguments.keys() & {"judge", "labels"}:
+            if self.reads_judge(guidance):
+                arguments["judge"] = self._judge()
+            elif names_the_judges:
+                arguments["judge"] = self._naming_judge()
+
+        classes = [self._class(spec) for spec in guidance]
+        ignores_targets = not any(cls.judge_use or hasattr(cls, "combine") for cls in classes)
+        if names_the_judges and ignores_targets and not self._has_condition(arguments):
+            guidance.append("none")  # it steers by means of its own, and the targets only measure
+        return arguments | {"model": model, "guidance": guidance, "plugins": self._registry}
+
+    def _name_input_files(self, recorded: dict[str, Any], inputs: Inputs) -> None:
+        """A list that is too long for a row to record is named by its file in the folder."""
+        for name, path in inputs.files(self._folder).items():
+            if name == "sources" and isinstance(recorded["text"], dict):
+                del recorded["text"]
+                recorded["file"] = str(path)
+            elif isinstance(recorded.get(name), dict):
+                recorded[name] = str(path)
+
+    def _has_condition(self, arguments: dict[str, Any]) -> bool:
+        has_context = self._has_context or bool(arguments.keys() & {"context", "contexts"})
+        return has_context or self._has_label(arguments)
+
+    def _has_label(self, arguments: dict[str, Any]) -> bool:
+        """Whether the row's targets name its model's labels."""
+        labels = self._model(arguments).labels
+        if "target" in arguments:
+            return fits(arguments["target"], labels)
+        return bool(labels) and not self._labels_are_the_judges
+
+    def _class(self, spec: Any) -> type[Guidance]:
+        return self._registry.find_spec(spec, Guidance)
 
     def _model(self, arguments: dict[str, Any]) -> Model:
+        family = arguments.get("family")
+        named = tuple(family.items()) if isinstance(family, dict) else family
         trusted = bool(arguments.get("trust_remote_code"))
-        return self._model_named(
-            arguments["model"], arguments.get("family"), arguments["precision"], trusted
-        )
+        return self._model_named(arguments["model"], named, arguments["precision"], trusted)
 
-    def _load(self, name: str, family: str | None, precision: str, trusted: bool) -> Model:
+    def _load(self, name: str, family: Any, precision: str, trusted: bool) -> Model:
         return load_model(
             name,
-            device=self._shared.device,
+            device=self._wanted.shared.device,
             precision=precision,
-            family=family,
+            family=dict(family) if isinstance(family, tuple) else family,
             trust_remote_code=trusted,
             plugins=self._registry,
         )
-
-
-def _replaces(new: Method, old: Method) -> bool:
-    """A method takes the place of one of its name, unless it only brings other scales."""
-    return new.name == old.name and (new.typed != old.typed or new.scales == old.scales)
-
-
-@contextmanager
-def _about_earlier_methods() -> Iterator[None]:
-    try:
-        yield
-    except GuidekitError as error:
-        raise GuidekitError(
-            f"an earlier method of this folder cannot run with these options, so give what it "
-            f"needs, or take it out of the folder's {SPEC_FILE}: {error}"
-        ) from None

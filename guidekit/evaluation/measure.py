@@ -1,9 +1,10 @@
 """What a metric is given and what it returns, with bootstrap intervals."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
 from functools import cached_property
-from typing import Any
+from statistics import NormalDist
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,6 +14,8 @@ from guidekit.models.judges.base import Kind
 from guidekit.models.scorers.language import Span
 from guidekit.support.errors import GuidekitError
 
+T = TypeVar("T")
+Later: TypeAlias = T | Callable[[], T]
 RESAMPLES = 1000
 _DRAWS_AT_ONCE = 2**20
 
@@ -26,35 +29,63 @@ class Judged:
 
     A target has NaN for a free label. `kind` is the judge's. `sources` has what each text is a
     rewrite of, and `real` has real texts. Either may be empty. `contexts` has what stood before
-    each text, and `given` the spans of its characters that a prompt or a template gave.
+    each text, and `given` the spans of its characters that a prompt or a template gave. `inputs`
+    has the other columns of its input, and texts of one input have equal `input_numbers`.
+
+    What needs the judge may be given as a function, which is called when a metric first reads it.
     """
 
     def __init__(
         self,
         texts: list[str],
-        targets: np.ndarray | None,
-        scores: np.ndarray,
-        labels: list[str],
+        targets: Later[np.ndarray] | None,
+        scores: Later[np.ndarray],
+        labels: Later[list[str]],
         sources: Sequence[str] = (),
         real: Sequence[str] = (),
         *,
-        kind: Kind = "single-label",
+        kind: Later[Kind] = "single-label",
         contexts: Sequence[str] = (),
         given: Sequence[Sequence[Span]] = (),
+        inputs: Sequence[dict[str, Any]] = (),
+        input_numbers: Sequence[int] = (),
     ) -> None:
-        self.sources, self.real = list(sources), list(real)
-        self.texts, self.scores, self.labels, self.kind = texts, scores, labels, kind
+        self.texts, self.sources, self.real = texts, list(sources), list(real)
         self.contexts = list(contexts) or [""] * len(texts)
         self.given = list(given) or [()] * len(texts)
-        self.has_targets = targets is not None
-        self._targets = targets
+        self.inputs = list(inputs) or [{} for _ in texts]
+        self.input_numbers = list(input_numbers) or list(range(len(texts)))
+        self.has_targets, self.is_reward = targets is not None, kind == "reward"
+        self._targets, self._scores, self._labels, self._kind = targets, scores, labels, kind
 
-    @property
+    @cached_property
     def targets(self) -> np.ndarray:
         """A metric that reads them is left out for texts that have none."""
         if self._targets is None:
             raise NoTargetsError("the texts have no targets")
-        return self._targets
+        return _now(self._targets)
+
+    @cached_property
+    def scores(self) -> np.ndarray:
+        return _now(self._scores)
+
+    @cached_property
+    def labels(self) -> list[str]:
+        return _now(self._labels)
+
+    @cached_property
+    def kind(self) -> Kind:
+        return _now(self._kind)
+
+    @cached_property
+    def written(self) -> list[list[str]]:
+        """The parts of each text that were not given."""
+        parts = []
+        for text, spans in zip(self.texts, self.given, strict=True):
+            edges = [0, *(edge for span in spans for edge in span), len(text)]
+            between = (text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
+            parts.append([part for part in between if part])
+        return parts
 
     @cached_property
     def words(self) -> list[list[str]]:
@@ -67,7 +98,12 @@ class Judged:
         bare.texts = [" ".join(words) for words in self.words]
         bare.contexts = [" ".join(split_words(context)) for context in self.contexts]
         bare.given = list(map(spans_among_words, self.texts, self.given))
+        vars(bare).pop("written", None)
         return bare
+
+
+def _now(value: Later[T]) -> T:
+    return value() if callable(value) else value
 
 
 class Measure:
@@ -101,13 +137,18 @@ class Measure:
         return np.exp(mean) if self.exponential else mean
 
 
-def pooled(by_seed: Sequence[Measure]) -> Measure:
-    """One measure of the same targets under several seeds.
+def pooled(by_seed: Sequence[Measure], input_numbers: ArrayLike | None = None) -> Measure:
+    """One measure of the same inputs under one seed or several, with an entry for each input.
 
-    A target's texts are not independent, so they are summed, and a resample takes all or none.
+    An input's texts are not independent, so they are summed, and a resample takes all or none.
+    Where there is only one input, the texts are all that can be resampled.
     """
     totals = np.sum([measure.totals for measure in by_seed], axis=0)
     counts = np.sum([measure.counts for measure in by_seed], axis=0)
+    if input_numbers is not None:
+        numbers, inputs = np.unique(np.asarray(input_numbers), return_inverse=True)
+        if len(numbers) > 1:
+            totals, counts = np.bincount(inputs, totals), np.bincount(inputs, counts)
     return Measure(totals, counts, by_seed[0].exponential)
 
 
@@ -118,5 +159,18 @@ def estimate(measure: Measure, minus: Measure | None = None) -> dict[str, Any]:
         value, replicates = value - minus.value, replicates - minus.replicates
     if not np.isfinite(value):
         return {"value": None, "low": None, "high": None}
-    low, high = np.nanquantile(replicates, [0.025, 0.975]).tolist()
+    tail = _tail(len(measure.totals))
+    low, high = np.nanquantile(replicates, [tail, 1 - tail]).tolist()
     return {"value": value, "low": low, "high": high}
+
+
+def _tail(n: int) -> float:
+    """The share of the resamples to leave out at each end.
+
+    With 2.5%, an interval over few inputs is too narrow. This widens it as Student's t widens a
+    normal one: the expanded percentile interval (Hesterberg, 1411.5279).
+    """
+    normal, freedom = NormalDist(), max(n - 1, 1)
+    z = normal.inv_cdf(0.975)
+    t = z + (z**3 + z) / (4 * freedom) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * freedom**2)
+    return normal.cdf(-t * (n / freedom) ** 0.5)

@@ -11,7 +11,8 @@ from guidekit.plugin.base import Plugin
 class Metric(Plugin):
     """Measures finished texts. `about` describes its measures for tables and figures.
 
-    `needs` lists what it reads of `Judged` that is not always there: `sources`, or `real`.
+    `needs` lists what it reads of `Judged` that is not always there: `sources`, `real`, or the name
+    of a column of the inputs.
     """
 
     abstract = True

@@ -7,28 +7,36 @@ from typing import Any
 import torch
 
 from guidekit import __version__
-from guidekit.evaluation.jobs import Job, Jobs
+from guidekit.evaluation.jobs import Job
 from guidekit.evaluation.keys import weights_digests
-from guidekit.evaluation.scoring import Scorer
+from guidekit.evaluation.metric import Metric
+from guidekit.evaluation.shared import INPUT_FILES
 from guidekit.evaluation.spec import Spec
+from guidekit.models.judges.base import Judge
 from guidekit.plugin.base import Plugin
 from guidekit.plugin.registry import Registry
 from guidekit.sampling.record import file_digests
 
 
-def describe(wanted: Spec, jobs: Jobs, scorer: Scorer, registry: Registry) -> dict[str, Any]:
+def describe(
+    wanted: Spec,
+    device: torch.device,
+    methods: list[dict[str, Any]],
+    judges: list[Judge],
+    metrics: list[Metric],
+    registry: Registry,
+) -> dict[str, Any]:
     """As JSON values. `methods` is in the order of the comparison's cells."""
-    shared = wanted.shared
-    judges = [scorer.judge] if jobs.judge is scorer.judge else [scorer.judge, jobs.judge]
-    inputs = (shared.targets, shared.contexts, shared.sources, shared.corpus)
+    inputs = [getattr(wanted.shared, name) for name in (*INPUT_FILES, "corpus")]
+    distinct = {id(judge): judge for judge in judges}.values()
     return {
-        "environment": environment(jobs.all[0].samples.run.model.device),
-        "methods": [_method(job, registry) for job in jobs.all],
+        "environment": environment(device),
+        "methods": methods,
         "judges": [
-            {"name": one.name, "labels": one.labels, "digest": one.digest} for one in judges
+            {"name": one.name, "labels": one.labels, "digest": one.digest} for one in distinct
         ],
-        "metrics": [_plugin(metric, registry) for metric in scorer.metrics],
-        "files": file_digests(*inputs, *registry.files),
+        "metrics": [_plugin(metric, registry) for metric in metrics],
+        "files": file_digests(*inputs, *wanted.texts.values(), *registry.files),
     }
 
 
@@ -48,22 +56,22 @@ def environment(device: torch.device) -> dict[str, str]:
     }
 
 
-def _method(job: Job, registry: Registry) -> dict[str, Any]:
+def describe_job(job: Job, registry: Registry) -> dict[str, Any]:
     """The settings have their defaults filled in, and leave out those that all rows share."""
     run = job.samples.run
     settings = {
         name: value
         for name, value in run.settings.values().items()
-        if value is not None and name not in ("n", "unit", "seed")
+        if value is not None and name not in ("n", "per_input", "unit", "seed")
     }
     if settings["precision"] == "auto":
         settings["precision"] = "bf16" if run.bf16 else "fp32"
     return {
-        "method": job.method.name,
+        "method": job.row.method.name,
         "scale": job.scale,
         "model": {"name": run.model.name, "family": run.model.family, "digest": run.model.digest},
         "settings": settings,
-        "plugins": [_plugin(own, registry) for own in run.all_plugins if own is not job.drift],
+        "plugins": [_plugin(own, registry) for own in run.all_plugins if not _is_the_cores(own)],
     }
 
 
@@ -78,3 +86,7 @@ def _plugin(plugin: Plugin, registry: Registry) -> dict[str, Any]:
         "options": {k: list(v) if isinstance(v, tuple) else v for k, v in plugin.values().items()},
         "weights": weights_digests(plugin),
     }
+
+
+def _is_the_cores(plugin: Plugin) -> bool:
+    return type(plugin).__module__.startswith("guidekit.")

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from guidekit.evaluation.cells import Cell
+from guidekit.evaluation.cells import BUILT_IN_ROWS, REFERENCES, Cell, agree
 from guidekit.evaluation.measure import Measure, estimate
 
-FEWEST_TO_MARK = 20  # with fewer targets, a bootstrap interval is much too narrow to trust
+FEWEST_TO_MARK = 10  # with fewer inputs, a bootstrap interval is too narrow to trust
 _ROUNDING = 1e-5  # a text's score varies by less than this share with the batch that it is in
 
 
@@ -18,8 +18,34 @@ def summarise(cells: list[Cell], settings: dict[str, Any], about: dict[str, Any]
     return {
         "settings": settings,
         "about": about,
-        "cells": [_summary(cell) for cell in cells],
+        "cells": [_summary(cell) | _compared_with(cell, generated) for cell in cells],
         "differences": [_difference(b, a) for a, b in combinations(generated, 2)],
+    }
+
+
+def reference_of(cell: Cell, cells: list[Cell]) -> Cell:
+    """The baseline at the same varied settings, or else the first."""
+    plain = [own for own in cells if own.method in REFERENCES] or cells[:1]
+    return next((own for own in plain if agree(own.setting, cell.setting)), plain[0])
+
+
+def _compared_with(cell: Cell, cells: list[Cell]) -> dict[str, Any]:
+    """Its `reference`, and its `rivals`: the first method's rows at the same budget and setting."""
+    methods = [own for own in cells if own.method not in BUILT_IN_ROWS]
+    first = [own for own in methods if own.method == methods[0].method]
+    has_scales = len({own.scale for own in first}) > 1 and not cell.is_tuned
+    setting = {
+        k: v for k, v in cell.setting.items() if k == "budget" or not (cell.is_tuned or k == "k")
+    }
+    rivals = [
+        own.name
+        for own in first
+        if agree(own.setting, setting) and (own.scale == cell.scale or not has_scales)
+    ]
+    is_other_method = cell.method not in BUILT_IN_ROWS and cell.method != first[0].method
+    return {
+        "reference": reference_of(cell, cells).name,
+        "rivals": rivals if is_other_method else [],
     }
 
 
@@ -28,6 +54,7 @@ def _summary(cell: Cell) -> dict[str, Any]:
         "name": cell.name,
         "method": cell.method,
         "scale": cell.scale,
+        "setting": cell.setting,
         "n": len(cell.judged.texts),
         "empty": sum(not text.strip() for text in cell.judged.texts),
         "samples": cell.file,
@@ -56,14 +83,14 @@ def _or_none(value: float | np.floating) -> float | None:
 
 
 def _difference(a: Cell, b: Cell) -> dict[str, Any]:
-    """a − b, with the same targets drawn from both in each resample."""
+    """a − b, with the same inputs drawn from both in each resample."""
     measures = {k: estimate(v, b.measures[k]) for k, v in a.measures.items() if k in b.measures}
     measurable = {k: _is_measurable(found, b.measures[k]) for k, found in measures.items()}
     return {"a": a.name, "b": b.name, "measures": measures, "measurable": measurable}
 
 
 def _is_measurable(difference: dict[str, Any], base: Measure) -> bool:
-    """Whether there are enough targets, and the interval leaves out 0."""
+    """Whether there are enough inputs, and the interval leaves out 0."""
     if difference["value"] is None or len(base.totals) < FEWEST_TO_MARK:
         return False
     least = _ROUNDING * abs(base.value)

@@ -1,93 +1,44 @@
 """What a comparison is to run, from arguments and from a TOML file."""
 
+import csv
 import json
 import logging
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from guidekit.data.options import ReadOptions
-from guidekit.evaluation.scoring import MOST_ROWS
-from guidekit.hooks.settings import Settings
+from guidekit.evaluation.cells import BUILT_IN_ROWS
+from guidekit.evaluation.methods import METHOD_FLAGS, Method, read_method, with_files_located
+from guidekit.evaluation.scoring import JudgeOnDemand
+from guidekit.evaluation.shared import INPUT_FILES, JUDGES, Shared, laid_over
 from guidekit.models.judges.base import Judge
-from guidekit.models.judges.loading import load_judge
 from guidekit.plugin.options import Options, option
+from guidekit.plugin.values import as_text
 from guidekit.support import files
 from guidekit.support.errors import GuidekitError, brief, listing
 from guidekit.support.terminal import printable
 
 MOST_CELLS = 100
 MOST_SEEDS = 100
-_LISTS = ("methods", "scales", "seeds", "metrics", "plugins")
-_ONLY_FOR_METHODS = ("guidance", "scale", "schedule", "mask_last", "judge", "labels")
-_ONLY_FOR_ALL = ("n", "unit", "seed", "batch_size", "compile", "cuda_graphs", "targets", "device")
-_JUDGES = {"judge": "labels", "score_judge": "score_labels"}
-_NOT_FOR_SAMPLE = ("corpus", "sources", *_JUDGES, *_JUDGES.values())
-_PATHS = {"model", "targets", "contexts", "json_schema", "corpus", "sources", *_JUDGES}
-_WORD = re.compile(r"""(?:[^\s"']|"[^"]*"|'[^']*')+|(["'])""")
-_QUOTED = re.compile(r""""([^"]*)"|'([^']*)'""")
-_PLUGIN_WITH_OPTIONS = re.compile(r"(--[\w-]+=)?[\w+-]+:\w+=")
+_LISTS = ("methods", "scales", "seeds", "budget", "metrics", "plugins")
+_VARIABLE = sorted({*METHOD_FLAGS, "unit"} - {"guidance", "trust_remote_code"})
+_PATHS = {"model", "json_schema", "corpus", *INPUT_FILES, *JUDGES}
 _log = logging.getLogger(__name__)
 
 
-class Shared(Settings):
-    """What all methods have in common."""
-
-    DEFAULT_TEXTS = 128
-
-    n: int | None = option(None, "texts for each method and scale", low=1, high=MOST_ROWS)
-    model: str = "builtin"
-    family: str | None = None
-    trust_remote_code: bool = False
-    order: str | None = None
-    targets: str | None = None
-    contexts: str | None = None
-    prompt: str | None = None
-    template: str | None = None
-    regex: str | None = None
-    json_schema: str | None = None
-    device: str = "auto"
-    corpus: str | None = None
-    judge: str = "builtin"
-    labels: str | None = None
-    score_judge: str | None = None
-    score_labels: str | None = None
-    sources: str | None = None
-    strength: float | None = None
-    candidates: int | None = None
-
-    def sample_arguments(self) -> dict[str, Any]:
-        given = {name: value for name, value in self.values().items() if value is not None}
-        return {name: value for name, value in given.items() if name not in _NOT_FOR_SAMPLE}
-
-
-class _Entry(Options):
-    method: str
-    name: str | None = None
-    scales: tuple[float, ...] = ()
-
-
-class _Seeds(Options):
+class _Lists(Options):
+    budget: tuple[float, ...] = option((), "", low=1)
     seeds: tuple[int, ...] = option((), "", low=0, high=2**63 - 1)
-
-
-@dataclass(frozen=True)
-class Method:
-    """`arguments` are for `sample`. With no `scales`, the method runs at its own."""
-
-    name: str
-    arguments: dict[str, Any]
-    scales: tuple[float, ...] = ()
-    typed: str = ""
 
 
 @dataclass(frozen=True)
 class Spec:
     """`shared.seed` is the first of the `seeds`. It also draws the targets and the real texts.
 
-    `judges` has those that were given as Python objects, by their option's name.
+    `judges` has those that were given as Python objects, by their option's name. `vary` has the
+    values of each varied name, and `texts` the file of each row that was written elsewhere.
     """
 
     shared: Shared
@@ -97,47 +48,121 @@ class Spec:
     plugins: list[str]
     reading: ReadOptions
     judges: dict[str, Any]
+    vary: dict[str, list[str]]
+    budgets: list[float]
+    texts: dict[str, str]
 
-    def load_judge(self, key: str) -> Judge:
+    def judge(self, key: str) -> JudgeOnDemand:
         """The one that `judge` or `score_judge` gives."""
         source = self.judges.get(key) or getattr(self.shared, key)
-        labels = getattr(self.shared, _JUDGES[key])
-        return load_judge(source, labels=labels, device=self.shared.device)
+        labels = getattr(self.shared, JUDGES[key])
+        return JudgeOnDemand(source, labels, self.shared.device)
 
 
 def read_spec(path: files.PathLike | None, given: Mapping[str, Any]) -> Spec:
     """The arguments that are given win over the file's."""
     values, where = {} if path is None else _from_file(Path(path)), str(path or "compare")
-    if given.keys() & {"seed", "seeds"}:  # either one replaces both of the file's
-        values = {key: value for key, value in values.items() if key not in ("seed", "seeds")}
-    values |= given
+    values = laid_over(values, given)
     reading = ReadOptions.take(values, where)
     judges = _take_judges(values)
     if isinstance(values.get("json_schema"), Mapping):
         values["json_schema"] = json.dumps(dict(values["json_schema"]), default=str)
+    if isinstance(target := values.get("target"), Mapping):
+        values["target"] = ",".join(f"{label}={weight}" for label, weight in target.items())
     lists = {key: files.as_list(values.pop(key, ())) for key in _LISTS}
+    vary, texts = _vary(values.pop("vary", ())), _texts(values.pop("texts", ()))
     if unknown := sorted(values.keys() - Shared.describe().keys()):
-        valid = listing([*_LISTS, *Shared.describe(), *ReadOptions.describe()])
+        valid = listing([*_LISTS, "vary", "texts", *Shared.describe(), *ReadOptions.describe()])
         raise GuidekitError(f"{where}: no option {brief(unknown[0])}; options: {valid}")
-    if not lists["methods"]:
-        raise GuidekitError(f'{where}: no method is given; add one, as in --method "cfg"')
-    methods = [read_method(entry, _numbers(lists["scales"]), where) for entry in lists["methods"]]
-    if sum(len(method.scales) or 1 for method in methods) > MOST_CELLS:
-        raise GuidekitError(f"{where}: methods times scales is over the limit of {MOST_CELLS}")
 
+    if lists["scales"] and "scale" in vary:
+        raise GuidekitError(f"{where}: give scales or vary the scale, not both")
+    scales = vary.pop("scale", None) or _numbers(lists["scales"])
+    methods = _methods(lists["methods"], scales, where)
+    if not (methods or texts or vary):
+        raise GuidekitError(f'{where}: no method is given; add one, as in --method "cfg"')
     if seeds := _seeds(lists["seeds"], where):
         if "seed" in values:
             raise GuidekitError(f"{where}: give seed or seeds, not both")
         values["seed"] = seeds[0]
-    shared = Shared.create(values, where)
-    plugins = [str(file) for file in lists["plugins"]]
-    return Spec(shared, methods, seeds or [shared.seed], lists["metrics"], plugins, reading, judges)
+
+    # The targets are settled once, so under the first value of a varied flag.
+    shared_flags = Shared.describe().keys() - {*JUDGES, *JUDGES.values()}
+    shared = Shared.create(values | {n: v[0] for n, v in vary.items() if n in shared_flags}, where)
+    return Spec(
+        shared=shared,
+        methods=methods,
+        seeds=seeds or [shared.seed],
+        metrics=lists["metrics"],
+        plugins=[str(file) for file in lists["plugins"]],
+        reading=reading,
+        judges=judges,
+        vary=vary,
+        budgets=sorted(set(_Lists.create({"budget": _numbers(lists["budget"])}, where).budget)),
+        texts=texts,
+    )
+
+
+def _methods(entries: list[Any], scales: list[Any], where: str) -> list[Method]:
+    """Two entries of one method may bring different scales."""
+    methods = [read_method(entry, scales, where) for entry in entries]
+    if sum(len(method.scales) or 1 for method in methods) > MOST_CELLS:
+        raise GuidekitError(f"{where}: methods times scales is over the limit of {MOST_CELLS}")
+    for place, method in enumerate(methods):
+        if method.name in BUILT_IN_ROWS or any(map(method.replaces, methods[:place])):
+            raise GuidekitError(f"the method {method.name} is given twice")
+    return methods
+
+
+def _vary(given: Any) -> dict[str, list[str]]:
+    vary: dict[str, list[str]] = {}
+    for typed, listed in _pairs(given, "--vary", "temperature=0.7,1"):
+        name = typed if "." in typed else typed.lstrip("-").replace("-", "_")
+        if name in vary:
+            raise GuidekitError(f"--vary: {name} is given twice")
+        if "." not in name and name not in _VARIABLE:
+            raise GuidekitError(
+                f"--vary: {brief(typed)} cannot be varied; name an option, as in cfg.rescale, "
+                f"or one of these flags: {listing(_VARIABLE, len(_VARIABLE))}"
+            )
+        if isinstance(listed, str):
+            listed = next(csv.reader([printable(listed)], skipinitialspace=True), [])
+        vary[name] = list(dict.fromkeys(as_text(value).strip() for value in files.as_list(listed)))
+        if not vary[name] or "" in vary[name]:
+            raise GuidekitError(f"--vary: {name} has an empty value")
+    return vary
+
+
+def _texts(given: Any) -> dict[str, str]:
+    pairs = _pairs(given, "--texts", "theirs=texts.jsonl")
+    texts = {printable(name): str(file) for name, file in pairs}
+    if len(texts) < len(pairs):
+        raise GuidekitError("--texts: a name is given twice")
+    return texts
+
+
+def _pairs(given: Any, flag: str, example: str) -> list[tuple[str, Any]]:
+    """Names with values, from a table or from `NAME=VALUE` texts. TOML nests a name with a dot."""
+    if isinstance(given, Mapping):
+        pairs = []
+        for name, value in given.items():
+            inner = _pairs(value, flag, example) if isinstance(value, Mapping) else []
+            pairs += [(f"{name}.{key}", own) for key, own in inner] or [(str(name), value)]
+        return pairs
+    parts = [str(text).partition("=") for text in files.as_list(given)]
+    for name, equals, value in parts:
+        if not (name.strip() and value):
+            raise GuidekitError(
+                f"{flag} needs a name and a value, as in {example}, "
+                f"not {brief(name + equals + value)}"
+            )
+    return [(name.strip(), value) for name, _, value in parts]
 
 
 def _take_judges(values: dict[str, Any]) -> dict[str, Any]:
     """Leave only text in `values`, and return the judges that are Python objects."""
     objects = {}
-    for key, labels in _JUDGES.items():
+    for key, labels in JUDGES.items():
         if isinstance(values.get(labels), list | tuple):
             values[labels] = ",".join(map(str, values[labels]))
         if isinstance(judge := values.get(key), Judge) or callable(judge):
@@ -155,7 +180,7 @@ def _numbers(given: list[Any]) -> list[Any]:
 
 
 def _seeds(given: list[Any], where: str) -> list[int]:
-    seeds = list(dict.fromkeys(_Seeds.create({"seeds": _numbers(given)}, where).seeds))
+    seeds = list(dict.fromkeys(_Lists.create({"seeds": _numbers(given)}, where).seeds))
     if len(seeds) > MOST_SEEDS:
         raise GuidekitError(f"{where}: seeds is over the limit of {MOST_SEEDS}")
     if len(seeds) == 1 and seeds[0] > 1:
@@ -173,57 +198,11 @@ def _from_file(path: Path) -> dict[str, Any]:
     values = files.read_toml(path)
     for key in values.keys() & _PATHS:
         values[key] = located(values[key])
+    if "methods" in values:
+        entries = files.as_list(values["methods"])
+        values["methods"] = [with_files_located(entry, path.parent) for entry in entries]
+    if "texts" in values:
+        values["texts"] = {name: located(file) for name, file in _texts(values["texts"]).items()}
     return values | {
         "plugins": [located(file) for file in files.as_list(values.get("plugins", ()))]
     }
-
-
-def read_method(given: Any, scales: list[Any], where: str) -> Method:
-    table = given if isinstance(given, Mapping) else {"method": given}
-    entry = _Entry.create({"scales": scales, **table}, where)
-    where = f"the method {brief(entry.method)}"
-    words = _words(entry.method, where)
-    if not (words and words[0].startswith("-")):
-        words.insert(0, "--guidance")
-    name = printable(entry.name or entry.method)
-    return Method(name, _arguments(words, where), tuple(dict.fromkeys(entry.scales)), entry.method)
-
-
-def _words(method: str, where: str) -> list[str]:
-    """As a shell splits, but a backslash stays, as in a Windows path.
-
-    Quotes inside a plugin's options stay too, since there they protect commas.
-    """
-    words = []
-    for found in _WORD.finditer(method):
-        if found[1]:
-            raise GuidekitError(f"{where}: a quotation mark is not closed")
-        if _PLUGIN_WITH_OPTIONS.match(found[0]):
-            words.append(found[0])
-        else:
-            words.append(_QUOTED.sub(lambda quoted: quoted[1] or quoted[2] or "", found[0]))
-    return words
-
-
-def _arguments(words: list[str], where: str) -> dict[str, Any]:
-    """Flags and their values, as arguments of `sample`."""
-    shared = [name for name in Shared.describe() if name not in _ONLY_FOR_ALL + _NOT_FOR_SAMPLE]
-    names = {"--" + name.replace("_", "-"): name for name in [*_ONLY_FOR_METHODS, *shared]}
-    arguments: dict[str, Any] = {}
-    remaining = iter(words)
-    for word in remaining:
-        flag, equals, attached = word.partition("=")
-        if flag not in names:
-            raise GuidekitError(
-                f"{where}: expected a flag, not {brief(word)}; flags: {listing(names)}"
-            )
-        name = names[flag]
-        if name == "trust_remote_code":
-            if equals:
-                raise GuidekitError(f"{where}: {flag} takes no value")
-            arguments[name] = True
-        elif (value := attached if equals else next(remaining, None)) is None:
-            raise GuidekitError(f"{where}: {flag} needs a value")
-        else:
-            arguments[name] = [*arguments.get(name, []), value] if name == "guidance" else value
-    return arguments

@@ -4,13 +4,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+_WHERE_GIVEN = ("context", "source", "prompt", "template")
+
 
 @dataclass(frozen=True)
 class Sample:
-    """A generated text. `passes` is its cost by network, and `settings` is what made it.
+    """A generated text. `passes` and `flops` are its cost, and `settings` is what made it.
 
     `target` is None if nothing steered it toward labels, and `context` if it had none. `source` is
-    the text that it is a rewrite of.
+    the text that it is a rewrite of. `prompt` or `template` is that of its row of `--prompts`, and
+    `input` has the other columns of its input row.
     """
 
     text: str
@@ -21,8 +24,13 @@ class Sample:
     settings: Mapping[str, Any] = field(repr=False)
     context: str | None = None
     source: str | None = None
+    prompt: str | None = field(default=None, repr=False)
+    template: str | None = field(default=None, repr=False)
+    tokens: list[int] = field(default_factory=list, repr=False)
+    flops: int = field(default=0, repr=False)
+    input: dict[str, Any] = field(default_factory=dict, repr=False)
 
     def record(self) -> dict[str, Any]:
         """The sample as a row of JSON Lines."""
-        absent = [name for name in ("context", "source") if getattr(self, name) is None]
+        absent = [name for name in _WHERE_GIVEN if getattr(self, name) is None]
         return {name: value for name, value in vars(self).items() if name not in absent}

@@ -10,7 +10,10 @@ MOST_TEXTS = 10_000_000
 class Settings(Options):
     """Where a setting is None, the model's own default takes its place."""
 
-    n: int | None = option(None, "number of texts", low=1, high=MOST_TEXTS)
+    n: int | None = option(None, "number of texts, or of inputs", low=1, high=MOST_TEXTS)
+    per_input: int | None = option(
+        None, "texts for each input, one after the other", low=1, high=MOST_TEXTS
+    )
     unit: Literal["sentence", "story"] | None = option(
         None, "whose lengths to draw: sentence or story"
     )

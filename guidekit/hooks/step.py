@@ -30,7 +30,7 @@ class Loop(Protocol):
     def draw(self, step: "Step", prediction: Prediction, choice: Any) -> Tensor | None: ...
     def redraw(self, step: "Step", prediction: Prediction) -> Tensor: ...
     def tokens(self, step: "Step", prediction: Prediction, state: Tensor) -> Tensor: ...
-    def count_pass(self, step: "Step", network: str, rows: Sequence[int]) -> None: ...
+    def count_pass(self, step: "Step", network: str, rows: Sequence[int], flops: int) -> None: ...
     def require(self, condition: Tensor, error: GuidekitError) -> None: ...
 
 
@@ -147,9 +147,13 @@ class Step:
         """
         return self.loop.tokens(self, prediction, state)
 
-    def count_pass(self, network: str, rows: Sequence[int] | None = None) -> None:
-        """Add one pass of a plugin's own network to the cost: for all rows, or each of these."""
-        self.loop.count_pass(self, network, range(len(self.x_t)) if rows is None else rows)
+    def count_pass(self, network: str, rows: Sequence[int] | None = None, flops: int = 0) -> None:
+        """Add one pass of a plugin's own network to the cost: for all rows, or each of these.
+
+        A network that guidekit loaded counts its own FLOPs, toward the rows that were named last.
+        For any other, give the `flops` of one row.
+        """
+        self.loop.count_pass(self, network, range(len(self.x_t)) if rows is None else rows, flops)
 
     def _stream(self, use: str) -> int:
         return noise.key(self.index, f"{use}, draw {self.draw}" if self.draw else use)

@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 from torch import Tensor, nn
 
 from guidekit.models.codec import Codec, Context, Frame
+from guidekit.models.cost import Cost
 from guidekit.models.decoder import Decoder, Decoding, Query
 from guidekit.models.hidden import HiddenEdit, Reader, RowEdits
 from guidekit.models.layers.transformer import blocks_of
@@ -39,6 +40,8 @@ class Model(ABC):
     reads_masks = False
     reads_unit = False  # whether a condition is followed by a column for each of `UNITS`
     pads = False  # whether texts of different lengths can share a call of the network
+    has_cache = False
+    fixed_block = 0  # the size of a block that the network always predicts whole, if it has one
     banned: Tensor  # discrete: a (vocabulary,) mask of the tokens that a text never holds
     max_length: int
     layers: int
@@ -101,6 +104,11 @@ class Model(ABC):
     def blocks(self) -> list[nn.Module]:
         """The layers whose outputs can be read and edited."""
         return [*blocks_of(self.network)]
+
+    @cached_property
+    def cost(self) -> Cost:
+        """The FLOPs of its network's passes."""
+        return Cost()
 
     def placed(self, edits: RowEdits, context: Context | None = None) -> RowEdits:
         """Move each place's edits to the position whose state predicts that place."""

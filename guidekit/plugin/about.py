@@ -9,10 +9,12 @@ class About:
     """A `headline` measure is in the main table, as is any that has no `About`.
 
     `role` puts it into the figures: a loss is plotted against the scale, and the first loss
-    against the first measures of fluency, of variety and of similarity.
+    against the first measures of fluency, of variety and of similarity. The first measure of
+    control and the first loss are plotted against compute. `better` lets `--by` choose by it.
     """
 
     title: str
     meaning: str = ""
     headline: bool = True
-    role: Literal["loss", "fluency", "variety", "similarity"] | None = None
+    role: Literal["loss", "control", "fluency", "variety", "similarity"] | None = None
+    better: Literal["lower", "higher"] | None = None  # its role's usual way, unless given

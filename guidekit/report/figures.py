@@ -31,6 +31,11 @@ STYLE: dict[Any, Any] = {
 }
 # name: its title, and its caption
 _CAPTIONS = {
+    "control_compute": (
+        "Control against compute",
+        "The FLOPs are of every network that a method calls, its judge too. A line joins a "
+        "method's budgets or scales.",
+    ),
     "control_similarity": (
         "Control against meaning kept",
         "One curve for each method, marked with its scales. Lower is better control, and further "
@@ -91,6 +96,13 @@ def drawings(cells: list[Cell], about: dict[str, Any]) -> Iterator[tuple[str, Dr
     for name, shown in about.items():
         by_role[shown["role"]].append(name)
 
+    controls = [*by_role["control"][:1], *by_role["loss"][:1]]
+    against_compute = [("control_compute", partial(plots.against_compute, controls=controls))]
+    if not (controls and any(cell.cost.get("flops") for cell in cells)):
+        against_compute = []
+    has_budget = any("budget" in cell.setting for cell in cells)
+    yield from against_compute if has_budget else ()  # the page shows the first figure early
+
     if losses := by_role["loss"]:
         against = partial(plots.trade_off, loss=losses[0])
         if by_role["similarity"]:
@@ -101,7 +113,9 @@ def drawings(cells: list[Cell], about: dict[str, Any]) -> Iterator[tuple[str, Dr
         if any(cell.scale is not None for cell in cells):
             yield "loss_by_scale", partial(plots.loss_by_scale, losses=losses)
         yield "loss_boxes", partial(plots.loss_boxes, losses=losses)
-    yield "histograms", plots.histograms
+    yield from () if has_budget else against_compute
+    if cells[0].judged.labels:
+        yield "histograms", plots.histograms
     if any(cell.drift for cell in cells):
         yield "drift", plots.drift
     yield "cost", plots.cost

@@ -43,9 +43,11 @@ def render_page(results: dict[str, Any], cells: list[Cell], figures: list[Pictur
         other_rows=tables.cell_rows(results, others) if others else None,
         difference_rows=tables.difference_rows(results, headline),
         seed_rows=tables.seed_rows(results, headline),
+        tuning_rows=tables.tuning_rows(results),
         figures=figures,
         cells=generated,
         shown=min(_TEXTS_SHOWN, results["settings"]["n"]),
+        per_input=results["settings"].get("per_input") or 1,
     )
 
 

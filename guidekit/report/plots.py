@@ -11,7 +11,7 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator, StrMethodFormatter
 
-from guidekit.evaluation.cells import PLAIN, REAL, UNCONDITIONAL, Cell
+from guidekit.evaluation.cells import NO_GUIDANCE, PLAIN, REAL, UNCONDITIONAL, Cell, row_name
 from guidekit.evaluation.measure import estimate
 from guidekit.report.decimals import decimals_for, number
 from guidekit.report.point_labels import Point, label_points
@@ -21,7 +21,12 @@ MOST_LABELS = 6
 _WIDTH = 6.75  # inches: that of a paper's page, so that the lettering keeps its size there
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a3d9a")
 _MARKERS = "os^Dv"  # they tell the methods apart in black and white too
-_BASELINES = {UNCONDITIONAL: ("#888888", "X"), PLAIN: ("#000000", "*"), REAL: ("#8c564b", "P")}
+_BASELINES = {
+    UNCONDITIONAL: ("#888888", "X"),
+    PLAIN: ("#000000", "*"),
+    NO_GUIDANCE: ("#000000", "*"),
+    REAL: ("#8c564b", "P"),
+}
 _LEGEND_COLUMNS = 3
 _NAME_WIDTH, _LONGEST_NAME = 26, 72  # in characters
 _WIDE_RANGE = 30  # scales that differ by this factor get a logarithmic axis
@@ -33,9 +38,9 @@ class Plots:
     def __init__(self, cells: list[Cell], titles: dict[str, str]) -> None:
         self.titles = {name: printable(title) for name, title in titles.items()}
         self.generated = [cell for cell in cells if cell.file]
-        self.curves: dict[str, list[Cell]] = {cell.method: [] for cell in cells}
-        for cell in sorted(cells, key=lambda cell: cell.scale or 0):
-            self.curves[cell.method].append(cell)
+        self.curves: dict[str, list[Cell]] = {_curve(cell): [] for cell in cells}
+        for cell in sorted(cells, key=lambda cell: (cell.scale or 0, cell.cost.get("flops", 0))):
+            self.curves[_curve(cell)].append(cell)
         methods = [method for method in self.curves if method not in _BASELINES]
         looks = zip(cycle(_COLOURS), cycle(_MARKERS), strict=False)
         self.looks = dict(zip(methods, looks, strict=False)) | _BASELINES
@@ -70,13 +75,28 @@ class Plots:
             y, y_error = _values(cells, loss)
             axes.errorbar(x, y, y_error, x_error, fmt="none", color=colour, lw=0.5, alpha=0.35)
             axes.plot(x, y, **self._line(method))
-            labels = [f"{cell.scale:g}" if len(cells) > 1 else "" for cell in cells]
+            labels = [_point_label(cell, cells) for cell in cells]
             curves.append([Point(*own, colour) for own in zip(x, y, labels, strict=True)])
         axes.set(xlabel=self.titles[other])
         if any(cell.measures[other].exponential for cell in self._having(other)):
             axes.set(xscale="log")
             _plain_ticks(axes.xaxis)
         return curves
+
+    def against_compute(self, figure: Figure, controls: Sequence[str]) -> None:
+        figure.set_size_inches(_WIDTH, 3.1)
+        panels = figure.subplots(1, len(controls), squeeze=False)[0]
+        for axes, control in zip(panels, controls, strict=True):
+            for method, all_cells in self.curves.items():
+                cells = [c for c in all_cells if c.cost.get("flops") and control in c.measures]
+                if cells := sorted(cells, key=lambda cell: cell.cost["flops"]):
+                    x = np.array([cell.cost["flops"] / 1e9 for cell in cells])
+                    (y, errors), colour = _values(cells, control), self.looks[method][0]
+                    axes.errorbar(x, y, errors, fmt="none", color=colour, lw=0.6, alpha=0.5)
+                    axes.plot(x, y, **self._line(method))
+            axes.set(xlabel="GFLOPs for one text", ylabel=self.titles[control], xscale="log")
+            _plain_ticks(axes.xaxis)
+        _legend(figure)
 
     def loss_by_scale(self, figure: Figure, losses: Sequence[str]) -> None:
         figure.set_size_inches(_WIDTH, 2.7)
@@ -129,7 +149,7 @@ class Plots:
                 medianprops={"color": "black"},
             )
             for box, cell in zip(boxes["boxes"], self.generated, strict=True):
-                box.set(facecolor=(self.looks[cell.method][0], 0.4))
+                box.set(facecolor=(self.looks[_curve(cell)][0], 0.4))
             axes.set(xlabel=self.titles[loss])
         self._name_rows(panels[0], 1)
 
@@ -172,15 +192,15 @@ class Plots:
         left, right = figure.subplots(1, 2, sharey=True)
         rows, ends = range(len(self.generated)), np.zeros(len(self.generated))
         kinds = dict.fromkeys(
-            key for cell in self.generated for key in cell.cost if key != "seconds"
+            key for cell in self.generated for key in cell.cost if key.endswith("_passes")
         )
         for kind, shade in zip(kinds, cycle(("#555555", "#aaaaaa", "#dddddd"))):
             passes = [cell.cost.get(kind, 0) for cell in self.generated]
             network = printable(kind.removesuffix("_passes"))
             left.barh(rows, passes, left=ends, color=shade, label=network)
             ends = ends + passes
-        colours = [self.looks[cell.method][0] for cell in self.generated]
-        right.barh(rows, [cell.cost["seconds"] for cell in self.generated], color=colours)
+        colours = [self.looks[_curve(cell)][0] for cell in self.generated]
+        right.barh(rows, [cell.cost.get("seconds", 0) for cell in self.generated], color=colours)
         left.set(xlabel="Passes for one text")
         right.set(xlabel="Seconds for one text")
         self._name_rows(left, 0)
@@ -204,6 +224,21 @@ class Plots:
         axes.invert_yaxis()
 
 
+def _curve(cell: Cell) -> str:
+    """A curve joins a method's scales and budgets at one setting, or at its chosen ones."""
+    apart = {} if cell.is_tuned else cell.setting
+    setting = {name: value for name, value in apart.items() if name not in ("k", "budget")}
+    return row_name(cell.method, None, setting)
+
+
+def _point_label(cell: Cell, curve: list[Cell]) -> str:
+    has_scales = len({own.scale for own in curve}) > 1
+    parts = [f"{cell.scale:g}"] if has_scales else []
+    if "k" in cell.setting:
+        parts.append(f"k={cell.setting['k']}")
+    return ", ".join(parts)
+
+
 def fix_layout(figure: Figure) -> None:
     """Lay the figure out now, and not again for each format that it is saved in."""
     if engine := figure.get_layout_engine():
@@ -221,10 +256,11 @@ def _values(cells: list[Cell], name: str) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _by_text(cell: Cell, name: str) -> np.ndarray:
-    """The row's own measure is summed over the seeds."""
+    """The row's own measure is summed over an input's texts."""
     if name not in cell.measures:
         return np.array([])
-    return np.concatenate([own.measures[name].totals for own in cell.by_seed.values()])
+    by_seed = [own.measures for own in cell.by_seed.values()] or [cell.unpooled]
+    return np.concatenate([measures[name].totals for measures in by_seed])
 
 
 def _wrapped(name: str) -> str:

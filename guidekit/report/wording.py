@@ -7,18 +7,28 @@ from guidekit.evaluation.results import FEWEST_TO_MARK
 
 def sample_size(results: dict[str, Any]) -> str:
     settings = results["settings"]
-    n, seeds, judge = settings["n"], settings["seeds"], settings["scored_by"]
+    n, per_input, seeds = settings["n"], settings.get("per_input") or 1, settings["seeds"]
+    size = f"{n} texts a row" if per_input == 1 else f"{per_input} texts for each of {n} inputs"
     if len(seeds) == 1:
-        size = f"{n} texts a row (seed {seeds[0]})"
+        size += f" (seed {seeds[0]})"
     else:
-        size = f"{n} texts a row under each of {len(seeds)} seeds ({', '.join(map(str, seeds))})"
-    return f"{size}, scored by the judge {judge}, with 95% bootstrap intervals."
+        size += f" under each of {len(seeds)} seeds ({', '.join(map(str, seeds))})"
+    if settings["scored_by"]:
+        size += f", scored by the judge {settings['scored_by']}"
+    size += ", with 95% bootstrap intervals" + (
+        " over the inputs." if per_input > 1 and n > 1 else "."
+    )
+    if tuning := results.get("tuning"):
+        others = len(tuning["inputs"])
+        size += f" Settings were chosen by {tuning['measure']} on {others} other inputs."
+    return size
 
 
 def mark(results: dict[str, Any], reference: str | None = None) -> str:
     """What the mark means in a table of differences, or of rows that are set against one."""
-    if results["settings"]["n"] < FEWEST_TO_MARK:
-        return f"No difference is marked as measurable: that takes {FEWEST_TO_MARK} texts a seed."
+    n, per_input = results["settings"]["n"], results["settings"].get("per_input") or 1
+    if (per_input if n == 1 else n) < FEWEST_TO_MARK:
+        return f"No difference is marked as measurable: that takes {FEWEST_TO_MARK} inputs."
     difference = f"difference from {reference}" if reference else "difference"
     return (
         f"An asterisk marks a measurable {difference}, for better or worse: its paired 95% "

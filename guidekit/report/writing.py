@@ -2,12 +2,15 @@
 
 import csv
 import io
+import re
 from pathlib import Path
 from typing import Any
 
 from guidekit.evaluation.cells import Cell
 from guidekit.support import files, formats
 from guidekit.support.terminal import printable
+
+_TRIED = "tuning.csv"
 
 
 def write_report(folder: Path, results: dict[str, Any], cells: list[Cell]) -> Path:
@@ -18,9 +21,12 @@ def write_report(folder: Path, results: dict[str, Any], cells: list[Cell]) -> Pa
 
     formats.write_header(folder / "results.json", "comparison", results)
     judge = results["settings"]["scored_by"]
+    settings = dict.fromkeys(name for cell in results["cells"] for name in cell["setting"])
     cell_rows = [
-        {key: cell[key] for key in ("method", "scale", "n", "empty")}
-        | {"judge": judge, **_flat(cell["measures"]), **cell["cost"]}
+        {"method": cell["method"], "scale": cell["scale"], **(settings | cell["setting"])}
+        | {"n": cell["n"], "empty": cell["empty"]}
+        | {"score_judge" if "judge" in settings else "judge": judge, **_flat(cell["measures"])}
+        | {"flops": None, **cell["cost"], "name": cell["name"]}
         for cell in results["cells"]
     ]
     _write_csv(folder / "results.csv", cell_rows)
@@ -31,7 +37,15 @@ def write_report(folder: Path, results: dict[str, Any], cells: list[Cell]) -> Pa
     ]
     _write_csv(folder / "differences.csv", differences)
 
-    (folder / SEEDS_TABLE).unlink(missing_ok=True)  # an earlier run may have had more seeds
+    for name in (SEEDS_TABLE, _TRIED):  # an earlier run may have had other options
+        (folder / name).unlink(missing_ok=True)
+    if tuning := results.get("tuning"):
+        tried = [
+            {"method": row["method"], "scale": row["scale"], **row["setting"]}
+            | {tuning["measure"]: row["value"], "flops": row["flops"], "chosen": row["chosen"]}
+            for row in tuning["tried"]
+        ]
+        _write_csv(folder / _TRIED, tried)
     for name, table in render_tables(results).items():
         files.write_text(folder / name, table)
 
@@ -68,4 +82,6 @@ def _inert(cell: Any) -> Any:
     if not isinstance(cell, str):
         return cell
     text = printable(cell)
+    if re.fullmatch(r"-[\d.]+", text):  # a varied value
+        return text
     return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text

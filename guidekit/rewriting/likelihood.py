@@ -30,11 +30,12 @@ _TURNS = 2
 
 @dataclass
 class Likelihoods:
-    """Log-probabilities, one for each piece of a text. `passes` is their cost."""
+    """Log-probabilities, one for each piece of a text. `passes` and `flops` are their cost."""
 
     conditional: np.ndarray
     unconditional: np.ndarray
     passes: Counter[str] = field(default_factory=Counter)
+    flops: int = 0
 
     @property
     def evidence(self) -> np.ndarray:
@@ -57,6 +58,7 @@ def read(run: Run, texts: Sequence[tuple[Plan, list[Piece]]]) -> list[Likelihood
     )
     for turn, sample in zip(turns, stream(_scoring_sampler(run, turns), plans, {}), strict=True):
         turn.likelihoods.passes.update(sample.passes)
+        turn.likelihoods.flops += sample.flops
     return by_text
 
 

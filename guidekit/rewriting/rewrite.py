@@ -1,11 +1,10 @@
 """`rewrite`: from a user's arguments to a stream of rewritten texts."""
 
-from collections.abc import Iterable
-from itertools import islice
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from guidekit.data import cells
-from guidekit.data.columns import read_texts
+from guidekit.data.inputs import InputRow, read_sources
 from guidekit.data.options import ReadOptions
 from guidekit.hooks.gaps import Free
 from guidekit.hooks.guidance import Guidance
@@ -14,14 +13,14 @@ from guidekit.hooks.settings import Settings
 from guidekit.rewriting.rewriter import RewriteOptions, Rewriter
 from guidekit.rewriting.words import split_pieces, token_count, word_places
 from guidekit.sampling import record
-from guidekit.sampling.requests import Target, checked_count
+from guidekit.sampling.requests import Target, first_rows
 from guidekit.sampling.sample import Samples, start_samples
 from guidekit.support import files
 from guidekit.support.errors import GuidekitError
 
 MOST_SOURCES = 100_000
 _REVISION = 2  # raise it when the same arguments come to give other rewrites
-_SET_BY_THE_SOURCE = ("prompt", "template", "length")
+_SET_BY_THE_SOURCE = ("prompt", "prompts", "template", "length")
 
 
 def rewrite(
@@ -44,19 +43,21 @@ def rewrite(
     _check_arguments(target, arguments)
     reading = ReadOptions.take(dict(arguments), "rewrite")
     n = Settings.create({"n": arguments.pop("n", None)}, "rewrite").n
-    sources = read_sources(text, file, n, reading)
+    wanted = None if isinstance(text, str) else n
+    rows = first_rows(source_rows(text, file, reading), wanted, MOST_SOURCES, file, "texts")
     found = record.file_digests(file) | record.revisions([], {"rewrite": _REVISION})
     record.check_digests(arguments.get("digests") or {}, found)
 
     observers = [*arguments.pop("observers", ()), _Rewriting()]
     samples = start_samples(
         target=target,
-        n=n or len(sources),
+        n=n or len(rows),
         observers=observers,
         share_of_steps=options.strength or 1,  # at 0 no step is taken, so no schedule is at fault
         is_rewrite=True,
         **arguments,
     )
+    sources = list(samples.requests.other_columns.noting(file, iter(rows)))
     for index in range(max(len(sources), len(samples.requests.contexts))):
         where, source = sources[index % len(sources)]
         _check_fit(samples.run, source, samples.requests.context(index)[1], where)
@@ -104,25 +105,19 @@ def _check_arguments(target: Target | None, arguments: dict[str, Any]) -> None:
         )
 
 
-def read_sources(
-    text: str | Iterable[str] | None,
-    file: files.PathLike | None,
-    n: int | None,
-    reading: ReadOptions,
-) -> list[tuple[str, str]]:
-    """Each source's location for error messages, and its text."""
+def source_rows(
+    text: str | Iterable[str] | None, file: files.PathLike | None, reading: ReadOptions
+) -> Iterator[InputRow]:
     if (text is None) == (file is None):
         raise GuidekitError("give a text to rewrite or --file, and not both")
-    if isinstance(text, str):
-        return [("the text", _checked(text, "the text"))]
+    rows: Iterable[InputRow]
     if file is not None:
-        rows: Iterable[tuple[str, Any]] = read_texts(file, reading)
+        rows = read_sources(file, reading)
+    elif isinstance(text, str):
+        rows = [InputRow("the text", text)]
     else:
-        rows = ((f"text {number}", item) for number, item in enumerate(files.as_list(text), 1))
-    first = islice(rows, min(n or MOST_SOURCES + 1, MOST_SOURCES + 1))
-    sources = [(where, _checked(item, where)) for where, item in first]
-    checked_count(len(sources), n, MOST_SOURCES, file, "texts")
-    return sources
+        rows = (InputRow(f"text {n}", item) for n, item in enumerate(files.as_list(text), 1))
+    return (row._replace(value=_checked(row.value, row.where)) for row in rows)
 
 
 def _checked(text: Any, where: str) -> str:

@@ -1,7 +1,7 @@
 """Rewrite texts: read each, sample several edits of it, and keep the best."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
@@ -11,10 +11,12 @@ import torch
 
 from guidekit.hooks.gaps import Free
 from guidekit.hooks.sample import Sample
+from guidekit.models.cost import charged_to
 from guidekit.plugin.options import Options, option
 from guidekit.rewriting.edits import Edit, propose
 from guidekit.rewriting.likelihood import Likelihoods, read
 from guidekit.rewriting.words import Piece, split_pieces, token_count, word_places, wrong_capitals
+from guidekit.sampling.batch import Written
 from guidekit.sampling.plan import Plan, plan_rng
 from guidekit.sampling.sampler import Sampler
 from guidekit.sampling.stream import as_sample, stream
@@ -35,13 +37,18 @@ class RewriteOptions(Options):
 
 @dataclass
 class _Text:
-    """A source on its way. `cost` adds up the passes that are spent on it."""
+    """A source on its way. `passes` and `flops` add up what is spent on it."""
 
     plan: Plan
     source: str
     pieces: list[Piece]
-    cost: Counter[str] = field(default_factory=Counter)
+    passes: Counter[str] = field(default_factory=Counter)
+    flops: int = 0
     likelihoods: Likelihoods = field(init=False)
+
+    def pay_for(self, work: Sample | Likelihoods) -> None:
+        self.passes.update(work.passes)
+        self.flops += work.flops
 
 
 @dataclass
@@ -74,12 +81,15 @@ class Rewriter:
             changed = self._rewritten(texts) if self._options.strength else {}
             for text in texts:
                 best = changed.get(text.plan.index, text.source)
-                sample = as_sample(self._run, text.plan, best, dict(text.cost), self._about)
+                tokens = [token for piece in self._pieces(best) for token in piece.tokens]
+                written = Written(tokens, text.passes, text.flops)
+                sample = as_sample(self._run, text.plan, best, written, self._about)
                 if sample.index >= start:
                     yield replace(sample, source=text.source)
 
     def _text(self, plan: Plan) -> _Text:
-        source = self._sources[plan.index % len(self._sources)]
+        row = plan.index // (self._run.settings.per_input or 1)
+        source = self._sources[row % len(self._sources)]
         return _Text(plan, source, self._pieces(source))
 
     def _pieces(self, text: str) -> list[Piece]:
@@ -107,7 +117,7 @@ class Rewriter:
         )
         candidates: dict[tuple[int, str], _Candidate] = {}
         for (text, _, edit), sample in zip(edits, stream(self._sampler, plans, {}), strict=True):
-            text.cost.update(sample.passes)
+            text.pay_for(sample)
             pieces = self._pieces(sample.text)
             if sample.text != text.source and 0 < token_count(pieces) <= self._room(text):
                 candidate = _Candidate(text, edit, sample.text, pieces)
@@ -156,7 +166,7 @@ class Rewriter:
     def _read(self, versions: list[tuple[_Text, list[Piece]]]) -> list[Likelihoods]:
         by_text = read(self._run, [(text.plan, pieces) for text, pieces in versions])
         for (text, _), likelihoods in zip(versions, by_text, strict=True):
-            text.cost.update(likelihoods.passes)
+            text.pay_for(likelihoods)
         return by_text
 
     def _rewards(self, versions: list[tuple[_Text, str]]) -> np.ndarray:
@@ -166,6 +176,10 @@ class Rewriter:
         targets = judge.aligned(
             wanted.view(-1, len(self._run.labels)), self._run.labels, "the target"
         )
-        for text, _ in versions:
-            text.cost["judge"] += 1
-        return judge.reward([version for _, version in versions], targets).numpy()
+        calls: list[Sequence[int]] = []
+        with charged_to(calls.append):
+            rewards = judge.reward([version for _, version in versions], targets)
+        for number, (text, _) in enumerate(versions):
+            text.passes["judge"] += 1
+            text.flops += sum(flops[number] for flops in calls if len(flops) == len(versions))
+        return rewards.numpy()

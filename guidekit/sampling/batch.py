@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from guidekit.models.cost import charged_to
 from guidekit.sampling.decoders import Decoders
 from guidekit.sampling.group import Group
 from guidekit.sampling.loop import denoise
@@ -17,6 +18,7 @@ from guidekit.sampling.sampler import Sampler
 class Written(NamedTuple):
     tokens: list[int]
     passes: Counter[str]
+    flops: int
 
 
 @torch.no_grad()
@@ -32,9 +34,10 @@ def run_batch(sampler: Sampler, plans: Sequence[Plan]) -> list[Written]:
         requests = {}
         for group in list(answers):
             try:
-                requests[group] = loops[group].send(answers.pop(group))
+                with charged_to(group.meter.charge):
+                    requests[group] = loops[group].send(answers.pop(group))
             except StopIteration as finished:
-                rows = map(Written, finished.value.tolist(), group.passes)
+                rows = map(Written, finished.value.tolist(), group.meter.passes, group.meter.flops)
                 written.update(zip((plan.name for plan in group.plans), rows, strict=True))
         made = iter(decoders.predict([request for own in requests.values() for request in own]))
         answers = {group: list(islice(made, len(own))) for group, own in requests.items()}

@@ -19,7 +19,7 @@ from guidekit.models.model import Model
 from guidekit.plugin.base import Plugin
 from guidekit.plugin.registry import Registry, Spec, as_registry, parse
 from guidekit.sampling import record
-from guidekit.sampling.requests import Contexts, Target, Targets
+from guidekit.sampling.requests import Contexts, Prompts, Target, Targets
 from guidekit.sampling.sampler import checked_unit, with_defaults
 from guidekit.support import files
 from guidekit.support.errors import GuidekitError
@@ -43,6 +43,7 @@ class SampleConfig:
     target: Target | None = None
     targets: Targets | None = None
     contexts: Contexts | None = None
+    prompts: Prompts | None = None
     prompt: str | None = None
     template: str | None = None
     regex: str | None = None
@@ -64,6 +65,8 @@ class SampleConfig:
         reading, settings = ReadOptions.take(rest, "sample"), Settings.create(rest, "sample")
         given["plugins"] = as_registry(given.get("plugins", ()))
         config = cls(**given, reading=reading, settings=settings)
+        if config.prompts is not None and (config.prompt, config.template) != (None, None):
+            raise GuidekitError("give one prompt or template, or a list of prompts, not both")
         config.new_methods(), config.new_shaping_plugins(), config.new_order()
         return config
 
@@ -125,14 +128,15 @@ class SampleConfig:
         if self.mask_last is not None:
             plugins.append(self._new("mask", Schedule, last=str(self.mask_last)))
         if self.prompt is not None or self.template is not None:
-            plugins.append(
-                self._new("infill", Guidance, prompt=self.prompt, template=self.template)
-            )
+            plugins.append(self.new_infill(prompt=self.prompt, template=self.template))
         if self.regex is not None:
             plugins.append(self._new("regex", Guidance, pattern=self.regex))
         if self.json_schema is not None:
             plugins.append(self._new("json", Guidance, schema=self.json_schema))
         return plugins
+
+    def new_infill(self, **given: str | None) -> Guidance:
+        return self._new("infill", Guidance, **given)
 
     def new_order(self) -> Order | None:
         return None if self.order is None else self._new(self.order, Order)
@@ -160,6 +164,7 @@ class SampleConfig:
             "target": record.recorded_target(self.target),
             "targets": record.recorded_rows(self.targets, "target"),
             "contexts": record.recorded_rows(self.contexts, "context"),
+            "prompts": record.recorded_rows(self.prompts, "prompt"),
             "prompt": self.prompt,
             "template": self.template,
             "regex": self.regex,

@@ -1,6 +1,5 @@
 """What the loop keeps for a group: texts of one shape, which move in lock step."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,6 +15,7 @@ from guidekit.models.level import Level
 from guidekit.models.prediction import Prediction
 from guidekit.sampling import checks
 from guidekit.sampling.decoders import Decoders
+from guidekit.sampling.meter import Meter
 from guidekit.sampling.plan import Plan
 from guidekit.sampling.predictor import Predictor
 from guidekit.sampling.sampler import Sampler
@@ -23,17 +23,17 @@ from guidekit.support.errors import GuidekitError
 
 
 class Group:
-    """It is the `Loop` of its steps. `passes` counts each network's calls for each text."""
+    """It is the `Loop` of its steps."""
 
     def __init__(self, sampler: Sampler, plans: Sequence[Plan], decoders: Decoders) -> None:
         self.run, self.process, self.plans = sampler.run, sampler.process, plans
-        self.passes = [Counter[str]() for _ in plans]
+        self.meter = Meter(len(plans))
         self._stores: list[dict[str, Any]] = [{} for _ in self.run.plugins]
         self.calls = {
             hook: [replace(call, store=self._stores[call.place]) for call in calls]
             for hook, calls in sampler.calls.items()
         }
-        self.predictor = Predictor(self.calls, decoders)
+        self.predictor = Predictor(self.calls, decoders, self.meter)
         self._shape = sampler.shape(plans[0].tokens, plans[0].context)
         self._requirements: list[tuple[Tensor, GuidekitError]] = []
 
@@ -126,9 +126,8 @@ class Group:
     def tokens(self, step: Step, prediction: Prediction, state: Tensor) -> Tensor:
         return self.process.read_tokens(step, prediction, state)
 
-    def count_pass(self, step: Step, network: str, rows: Sequence[int]) -> None:
-        for row in rows:
-            self.passes[row // step.slots][network] += 1
+    def count_pass(self, step: Step, network: str, rows: Sequence[int], flops: int) -> None:
+        self.meter.count_pass(step, network, rows, flops)
 
     def require(self, condition: Tensor, error: GuidekitError) -> None:
         self._requirements.append((condition, error))

@@ -1,14 +1,17 @@
 """What is settled before a text is denoised: its target, context, length and given tokens."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cache
-from itertools import islice
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cache, lru_cache
+from typing import Any
 
 import numpy as np
 
 from guidekit.hooks.noise import key
 from guidekit.hooks.run import Run
+from guidekit.plugin.base import Plugin
+from guidekit.sampling.dispatch import calls_by_hook
 from guidekit.sampling.requests import Requests
 from guidekit.sampling.sampler import Sampler
 from guidekit.support.errors import GuidekitError
@@ -21,7 +24,8 @@ class Plan:
     """`tokens` are negative where free. `target` is empty if there are no labels.
 
     `typed` has the text of each run of given tokens. Plans of one text differ in their noise if
-    they differ in `variant`.
+    they differ in `variant`. `given` has its input's prompt or template, and `input` the other
+    columns.
     """
 
     index: int
@@ -30,36 +34,65 @@ class Plan:
     context: str = ""
     typed: Sequence[str] = ()
     variant: int = 0
+    given: Mapping[str, str] = field(default_factory=dict)
+    input: dict[str, Any] = field(default_factory=dict)
 
     @property
     def name(self) -> tuple[int, int]:
         return self.index, self.variant
 
 
-def plans(sampler: Sampler, requests: Requests) -> Iterator[Plan]:
-    """Each text's plan. One that cannot be written, as for lack of room, is refused at once."""
+def plans(
+    sampler: Sampler, requests: Requests, giving: Callable[..., Plugin] | None = None
+) -> Iterator[Plan]:
+    """Each text's plan. One that cannot be written, as for lack of room, is refused at once.
+
+    `giving(prompt=...)` makes the plugin that gives the words of one row of the prompts.
+    """
     run = sampler.run
     choices_for = cache(lambda label: requests.labels.vectors_for(label, run.unit))
 
+    @lru_cache(maxsize=1)
+    def with_its_words(row: int) -> Run:
+        """The run as it would be if every text had this input's prompt."""
+        if not (giving and requests.prompts):
+            return run
+        own = replace(run, layout=None)
+        (start,) = calls_by_hook([giving(**requests.prompts[row][1])])["start"]
+        start(None, run=own)
+        return own
+
     def plan(index: int) -> Plan:
-        target = requests.target(index)
+        row = index // requests.per_input
+        target = requests.target(row)
         if isinstance(target, str):
             choices = choices_for(target)
             target = choices[plan_rng(run, index, "target").integers(len(choices))]
 
-        rng = plan_rng(run, index, "tokens")
-        tokens = run.layout(rng) if run.layout else [-1] * run.draw_length(rng)
-
-        location, context = requests.context(index)
-        try:
+        location, context = requests.context(row)
+        prompt_location, given = requests.prompts[row] if requests.prompts else ("", {})
+        with _located(prompt_location):
+            own, rng = with_its_words(row), plan_rng(run, index, "tokens")
+            tokens = own.layout(rng) if own.layout else [-1] * run.draw_length(rng)
+            sampler.check_spelling(tokens, own.typed)
+        with _located(location or prompt_location):
             sampler.shape(tokens, context)
-        except GuidekitError as error:
-            raise GuidekitError(f"{location}: {error}" if location else str(error)) from None
-        return Plan(index, list(target), tokens, context, run.typed)
+        other = requests.other_columns.of(row)
+        return Plan(index, list(target), tokens, context, own.typed, given=given, input=other)
 
-    for index in islice(range(requests.count), max(len(requests.contexts), _CHECKED_FIRST)):
+    different_inputs = max(len(requests.contexts), len(requests.prompts))
+    each_input = range(0, different_inputs * requests.per_input, requests.per_input)
+    for index in sorted({*range(min(requests.count, _CHECKED_FIRST)), *each_input}):
         plan(index)
     return map(plan, range(requests.count))
+
+
+@contextmanager
+def _located(location: str) -> Iterator[None]:
+    try:
+        yield
+    except GuidekitError as error:
+        raise GuidekitError(f"{location}: {error}" if location else str(error)) from None
 
 
 def plan_rng(run: Run, index: int, use: str) -> np.random.Generator:

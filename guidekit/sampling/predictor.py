@@ -15,6 +15,7 @@ from guidekit.sampling import checks
 from guidekit.sampling.decoders import Decoders, Network, Request
 from guidekit.sampling.dispatch import Calls
 from guidekit.sampling.edits import Edits
+from guidekit.sampling.meter import Meter
 from guidekit.sampling.reuse import Reuse
 from guidekit.support.errors import GuidekitError
 
@@ -30,8 +31,8 @@ _PLAIN = BranchName(-1, "plain")
 class Predictor:
     """Serves one group. `_made` holds the predictions of the step in hand."""
 
-    def __init__(self, calls: Calls, decoders: Decoders) -> None:
-        self._calls, self._decoders = calls, decoders
+    def __init__(self, calls: Calls, decoders: Decoders, meter: Meter) -> None:
+        self._calls, self._decoders, self._meter = calls, decoders, meter
         self._made: dict[BranchName, Prediction] = {}
         self._memories: dict[BranchName, Tensor] = {}  # the last step's x0, for self-conditioning
         self._reuse, self._edits = Reuse(), Edits()
@@ -81,10 +82,11 @@ class Predictor:
 
         self._reuse.begin(step)
         requests = [self._reuse.narrowed(name, request) for name, request in distinct.items()]
+        self._meter.count_requests(step, requests)
         fresh = yield requests
         made = {}
         for name, request, prediction in zip(distinct, requests, fresh, strict=True):
-            made[name] = self._completed(step, name, request, prediction)
+            made[name] = self._reuse.completed(name, request, prediction)
             checks.finite(step, "the denoiser", made[name].x0)
         self._made = {name: made[first] for name, first in served_by.items()}
 
@@ -95,16 +97,10 @@ class Predictor:
         name = BranchName(step.caller, f"predict{len(self.of(step.caller))}")
         self._memories.pop(name, None)  # such a call has no memory of its own
         request = self._reuse.narrowed(name, self._request(step, name, branch, level))
+        self._meter.count_requests(step, [request], aside=True)
         (prediction,) = self._decoders.predict([request], aside=True)
-        self._made[name] = self._completed(step, name, request, prediction)
+        self._made[name] = self._reuse.completed(name, request, prediction)
         return self._made[name]
-
-    def _completed(
-        self, step: Step, name: BranchName, request: Request, prediction: Prediction
-    ) -> Prediction:
-        """Count the rows that were run, and add those that were not."""
-        step.count_pass("denoiser", [row for row, n in enumerate(request.query.counts) if n])
-        return self._reuse.completed(name, request, prediction)
 
     def of(self, plugin: int) -> dict[str, Prediction]:
         """The predictions of the plugin at this place in the run."""

@@ -1,6 +1,7 @@
 """The arguments that a row records. With them `sample` makes its texts again, or says why not."""
 
 import hashlib
+import json
 from collections.abc import Mapping, Sequence
 from os import PathLike, fspath
 from pathlib import Path
@@ -37,13 +38,15 @@ def recorded_plugin(plugin: Plugin, registry: Registry) -> dict[str, Any]:
 
 
 def recorded_rows(source: Any, field: str) -> Any:
-    """A file of targets, contexts or texts to rewrite by its name, or a short list as it is."""
+    """A file of inputs by its name, or a short list as it is."""
     if source is None:
         return None
     if isinstance(source, str | PathLike):
         if not _is_stream(source):
             return fspath(source)
     elif isinstance(source, Sequence) and len(source) <= _MOST_ITEMS:
+        if field == "prompt":
+            return json.loads(json.dumps(list(source), default=str))
         return [_plain(item) for item in source]
     argument, key = ("text", "source") if field == "text" else (f"{field}s", field)
     remedy = f'give {argument}=[row["{key}"] for row in rows]'

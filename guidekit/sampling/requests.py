@@ -1,14 +1,21 @@
-"""How many texts the user wants, and for which targets and contexts."""
+"""How many texts the user wants, and for which targets, contexts and prompts."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, islice
 from os import PathLike
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from guidekit.data.columns import read_contexts, read_targets
+from guidekit.data.inputs import (
+    InputRow,
+    OtherColumns,
+    listed_prompt,
+    read_contexts,
+    read_prompts,
+    read_targets,
+)
 from guidekit.data.options import ReadOptions
 from guidekit.hooks.settings import MOST_TEXTS, Settings
 from guidekit.models.judges.base import Judge
@@ -19,12 +26,17 @@ from guidekit.support.errors import GuidekitError, brief
 Target = str | Mapping[str, float]
 Targets = str | PathLike[str] | Iterable[Target]
 Contexts = str | PathLike[str] | Iterable[str]
+Prompts = str | PathLike[str] | Iterable[str | Mapping[str, Any]]
+T = TypeVar("T")
 _TEXTS_PER_LABEL, _TEXTS_PER_TARGET = 3, 8
-_MOST_CONTEXTS, _MOST_CHARACTERS = 1_000_000, 100_000
+_MOST_CONTEXTS, _MOST_PROMPTS, _MOST_CHARACTERS = 1_000_000, 100_000, 100_000
 
 
 class Requests:
-    """All rows are read and checked here, in one pass, since a file may be a pipe."""
+    """All inputs are read and checked here, in one pass, since a file may be a pipe.
+
+    An input is a row of each of the files. It gets `per_input` texts, one after the other.
+    """
 
     def __init__(
         self,
@@ -33,6 +45,7 @@ class Requests:
         target: Target | None = None,
         targets: Targets | None = None,
         contexts: Contexts | None = None,
+        prompts: Prompts | None = None,
         reading: ReadOptions | None = None,
         judge: Judge | None = None,
     ) -> None:
@@ -43,12 +56,15 @@ class Requests:
         self._model, self._judge = model, judge
         n, reading = settings.n, reading or ReadOptions()
         self.labels = TargetLabels.for_no_target(model, judge)
+        self.other_columns = OtherColumns()
+        sizes: dict[str, int] = {}
 
-        # Both kinds of row come round again if there are more texts than rows.
+        # Labels, or the one target, come round again for each input.
         self._bare_labels: dict[int, str] = {}
         if targets is not None:
-            self._vectors = self._parsed(islice(target_rows(targets, reading), n or MOST_TEXTS + 1))
-            n = checked_count(len(self._vectors), n, MOST_TEXTS, targets, "targets")
+            rows = self.other_columns.noting(targets, target_rows(targets, reading))
+            self._vectors = self._parsed(islice(rows, n or MOST_TEXTS + 1))
+            sizes["targets"] = checked_count(len(self._vectors), n, MOST_TEXTS, targets, "targets")
         elif target is not None:
             self._vectors = self._parsed([("the target", target)])
         else:
@@ -56,32 +72,42 @@ class Requests:
 
         self.contexts: list[tuple[str, str]] = []
         if contexts is not None:
-            rows = islice(context_rows(contexts, reading), settings.n or _MOST_CONTEXTS + 1)
-            self.contexts = [(where, checked_context(text, where)) for where, text in rows]
-            found = checked_count(
-                len(self.contexts), settings.n, _MOST_CONTEXTS, contexts, "contexts"
-            )
-            if n not in (None, found):
-                raise GuidekitError(
-                    f"there are {n:,} targets and {found:,} contexts; give as many of each, or -n"
-                )
-            n = found
+            rows = self.other_columns.noting(contexts, context_rows(contexts, reading))
+            self.contexts = first_rows(rows, n, _MOST_CONTEXTS, contexts, "contexts")
+            sizes["contexts"] = len(self.contexts)
         elif settings.context is not None:
             self.contexts = [("", checked_context(settings.context, "--context"))]
 
-        in_turn = len(self.labels.names) if target is None else 0
-        self.count = n or (_TEXTS_PER_LABEL * in_turn if in_turn > 1 else _TEXTS_PER_TARGET)
+        self.prompts: list[tuple[str, dict[str, str]]] = []
+        if prompts is not None:
+            rows = self.other_columns.noting(prompts, prompt_rows(prompts, reading))
+            self.prompts = first_rows(rows, n, _MOST_PROMPTS, prompts, "prompts")
+            sizes["prompts"] = len(self.prompts)
 
-    def target(self, index: int) -> str | list[float]:
+        in_turn = len(self.labels.names) if target is None else 0
+        usual = _TEXTS_PER_LABEL * in_turn if in_turn > 1 else _TEXTS_PER_TARGET
+        self.inputs, self.per_input = paired_size(sizes) or n or usual, settings.per_input or 1
+        self.count = self.inputs * self.per_input
+        if self.count > MOST_TEXTS:
+            raise GuidekitError(f"inputs times per_input is over the limit of {MOST_TEXTS:,}")
+
+    def target(self, row: int) -> str | list[float]:
         """A bare label, or a vector."""
         if not len(self._vectors):
             return []
-        row = index % len(self._vectors)
+        row %= len(self._vectors)
         return self._bare_labels.get(row) or self._vectors[row].tolist()
 
-    def context(self, index: int) -> tuple[str, str]:
+    def named_labels(self) -> list[str]:
+        """The labels that the targets give a weight, and do not leave free."""
+        if not len(self._vectors):
+            return []
+        is_named = ~np.isnan(self._vectors).all(0)
+        return [name for name, named in zip(self.labels.names, is_named, strict=True) if named]
+
+    def context(self, row: int) -> tuple[str, str]:
         """The context's location for error messages, and its text."""
-        where, text = self.contexts[index % len(self.contexts)] if self.contexts else ("", "")
+        where, text = self.contexts[row % len(self.contexts)] if self.contexts else ("", "")
         # A space at its end would become a token of its own, before the text's first word.
         return where, text if self._model.codec.keeps_context_as_typed else text.strip()
 
@@ -108,17 +134,40 @@ class Requests:
         return np.fromiter(vectors(), (float, max(labels, 1)))
 
 
-def target_rows(targets: Targets, reading: ReadOptions) -> Iterator[tuple[str, Any]]:
-    """Each target of a file or a list, with its location for error messages."""
+def target_rows(targets: Targets, reading: ReadOptions) -> Iterator[InputRow]:
+    """Each target of a file or a list."""
     if isinstance(targets, str | PathLike):
         return read_targets(targets, reading)
-    return ((f"target {number}", target) for number, target in enumerate(targets, 1))
+    return (InputRow(f"target {number}", target) for number, target in enumerate(targets, 1))
 
 
-def context_rows(contexts: Contexts, reading: ReadOptions) -> Iterator[tuple[str, Any]]:
+def context_rows(contexts: Contexts, reading: ReadOptions) -> Iterator[InputRow]:
     if isinstance(contexts, str | PathLike):
-        return read_contexts(contexts, reading)
-    return ((f"context {number}", context) for number, context in enumerate(contexts, 1))
+        rows = read_contexts(contexts, reading)
+    else:
+        rows = (InputRow(f"context {number}", text) for number, text in enumerate(contexts, 1))
+    return (row._replace(value=checked_context(row.value, row.where)) for row in rows)
+
+
+def prompt_rows(prompts: Prompts, reading: ReadOptions) -> Iterator[InputRow]:
+    if isinstance(prompts, str | PathLike):
+        return read_prompts(prompts, reading)
+    return (listed_prompt(item, f"prompt {number}") for number, item in enumerate(prompts, 1))
+
+
+def first_rows(rows: Iterable[T], wanted: int | None, most: int, source: Any, what: str) -> list[T]:
+    """As many as are wanted, or else all of them."""
+    first = list(islice(rows, min(wanted or most + 1, most + 1)))
+    checked_count(len(first), wanted, most, source, what)
+    return first
+
+
+def paired_size(sizes: Mapping[str, int]) -> int | None:
+    """The number of rows of files that pair row by row, if there are any."""
+    if len(set(sizes.values())) > 1:
+        found = " and ".join(f"{size:,} {what}" for what, size in sizes.items())
+        raise GuidekitError(f"there are {found}; give as many of each, or -n")
+    return next(iter(sizes.values()), None)
 
 
 def checked_count(found: int, wanted: int | None, most: int, source: Any, what: str) -> int:

@@ -7,6 +7,7 @@ from typing import Any
 
 from guidekit import __version__
 from guidekit.diffusion.continuous.update import UpdateRule
+from guidekit.hooks.gaps import Free
 from guidekit.hooks.guidance import Guidance
 from guidekit.hooks.run import Run
 from guidekit.hooks.sample import Sample
@@ -19,7 +20,7 @@ from guidekit.sampling.config import SampleConfig
 from guidekit.sampling.dispatch import as_observer
 from guidekit.sampling.judging import check_judge_is_read, run_judge
 from guidekit.sampling.plan import Plan, plans
-from guidekit.sampling.requests import Contexts, Requests, Target, Targets
+from guidekit.sampling.requests import Contexts, Prompts, Requests, Target, Targets
 from guidekit.sampling.sampler import Sampler, start_sampler
 from guidekit.sampling.stream import stream
 from guidekit.support import files, formats
@@ -82,6 +83,7 @@ def sample(
     order: Spec | None = None,
     targets: Targets | None = None,
     contexts: Contexts | None = None,
+    prompts: Prompts | None = None,
     prompt: str | None = None,
     template: str | None = None,
     regex: str | None = None,
@@ -132,15 +134,18 @@ def start_samples(
         config.target,
         config.targets,
         config.contexts,
+        config.prompts,
         config.reading,
         judge,
     )
 
-    methods = config.new_methods()
+    methods, shaping = config.new_methods(), config.new_shaping_plugins()
+    if requests.prompts:
+        shaping.append(_SomeGivenWords())
     sampler = start_sampler(
         model,
         config.settings,
-        [*methods, *config.new_shaping_plugins(), *watchers],
+        [*methods, *shaping, *watchers],
         order=config.new_order(),
         update=config.update,
         has_context=config.has_context,
@@ -152,7 +157,7 @@ def start_samples(
         reading=config.reading,
     )
     check_judge_is_read(sampler.run, methods, config.plugins)
-    planned = plans(sampler, requests)
+    planned = plans(sampler, requests, config.new_infill)
 
     found = _digests(config, sampler)
     record.check_digests(digests or {}, found)
@@ -164,6 +169,16 @@ def start_samples(
     }
     make = partial(stream, sampler, settings=about)
     return Samples(sampler, requests, about, planned, make, viewing)
+
+
+class _SomeGivenWords(Guidance):
+    """Tells the run that texts have given words. Each plan brings its own."""
+
+    name = "prompts"
+    processes = ()
+
+    def start(self, run: Run) -> None:
+        run.give_tokens(lambda _: [Free.ANY], Free.allowed(run.model))
 
 
 def _loaded(config: SampleConfig, device: str, trust_remote_code: bool) -> Model:
@@ -183,7 +198,9 @@ def _digests(config: SampleConfig, sampler: Sampler) -> dict[str, str]:
     """What the config only names, as it is now: weights, files and code."""
     run = sampler.run
     model, plugins = run.model, [*run.all_plugins, *run.model.plugins]
-    found = {model.name: model.digest} | record.file_digests(config.targets, config.contexts)
+    found = {model.name: model.digest} | record.file_digests(
+        config.targets, config.contexts, config.prompts
+    )
     found |= record.plugin_digests(plugins, config.plugins)
     found |= record.text_digests(run.texts_read)
     found |= record.revisions(plugins, sampler.process.revisions())

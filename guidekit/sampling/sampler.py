@@ -46,6 +46,19 @@ class Sampler:
             check(len(self.process.levels(shape)) - 1)
         return shape
 
+    def check_spelling(self, tokens: Sequence[int], typed: Sequence[str]) -> None:
+        """A text shows given words as they were typed, and a plugin that draws reads the tokens."""
+        if not (typed and (drawer := self.run.drawer)):
+            return
+        model = self.run.model
+        spelt = model.codec.decode([[token for token in tokens if token >= 0]])[0]
+        for words in map(str.strip, typed):
+            if words not in spelt:
+                raise GuidekitError(
+                    f"{drawer.name}: {model.name} spells {words!r} in another way, "
+                    f"so give it as in {spelt!r}"
+                )
+
 
 def start_sampler(
     model: Model,

@@ -2,12 +2,12 @@
 
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator, Mapping
-from itertools import groupby, islice
+from itertools import groupby, islice, takewhile
 from typing import Any
 
 from guidekit.hooks.run import Run
 from guidekit.hooks.sample import Sample
-from guidekit.sampling.batch import run_batch
+from guidekit.sampling.batch import Written, run_batch
 from guidekit.sampling.plan import Plan
 from guidekit.sampling.sampler import Sampler
 from guidekit.support.labels import by_name
@@ -59,20 +59,31 @@ def _sampled(
     sampler: Sampler, plans: list[Plan], settings: Mapping[str, Any]
 ) -> dict[tuple[int, int], Sample]:
     run, written = sampler.run, run_batch(sampler, plans)
-    texts = run.model.codec.decode_states([tokens for tokens, _ in written])
+    texts = run.model.codec.decode_states([own.tokens for own in written])
     samples = {}
-    for plan, text, (tokens, passes) in zip(plans, texts, written, strict=True):
+    for plan, text, own in zip(plans, texts, written, strict=True):
         if not all(piece.strip() in text for piece in plan.typed):
-            text = _as_typed(run, plan, tokens)
-        samples[plan.name] = as_sample(run, plan, text, dict(passes), settings)
+            text = _as_typed(run, plan, own.tokens)
+        samples[plan.name] = as_sample(run, plan, text, own, settings)
     return samples
 
 
 def as_sample(
-    run: Run, plan: Plan, text: str, cost: dict[str, int], settings: Mapping[str, Any]
+    run: Run, plan: Plan, text: str, written: Written, settings: Mapping[str, Any]
 ) -> Sample:
-    target = run.own_target or by_name(run.labels, plan.target)
-    return Sample(text, target, run.settings.seed, plan.index, cost, settings, plan.context or None)
+    return Sample(
+        text,
+        run.own_target or by_name(run.labels, plan.target),
+        run.settings.seed,
+        plan.index,
+        dict(written.passes),
+        settings,
+        plan.context or None,
+        **plan.given,
+        tokens=list(takewhile(lambda token: token not in run.model.end_tokens, written.tokens)),
+        flops=written.flops,
+        input=plan.input,
+    )
 
 
 def _as_typed(run: Run, plan: Plan, tokens: list[int]) -> str:

@@ -20,7 +20,7 @@ class TargetLabels:
     @classmethod
     def for_target(cls, model: Model, judge: Judge | None, where: str, target: Any) -> Self:
         """The model's if they fit this target, and else the judge's."""
-        if judge is None or _fits(target, model.labels):
+        if judge is None or fits(target, model.labels):
             return cls(model)
         either = {label_key(name): name for name in [*judge.target_names, *model.labels]}
         where_either = f"{where}, for the judge {judge.name} or the model"
@@ -54,7 +54,7 @@ class TargetLabels:
         return clear_targets(self.model.statistics, self.names, label, unit)
 
 
-def _fits(target: Any, labels: list[str]) -> bool:
+def fits(target: Any, labels: list[str]) -> bool:
     try:
         parse_target(target, labels, "")
     except GuidekitError:

@@ -14,7 +14,7 @@ from typing import Any
 
 from guidekit.support import files
 from guidekit.support.distributed import from_main, writes
-from guidekit.support.terminal import progress
+from guidekit.support.terminal import printable, progress
 
 Rows = Iterable[Mapping[str, Any]]
 _log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ def write_rows(
         if done:
             _log.info("going on after the %s of %s rows in %s", f"{done:,}", f"{total:,}", partial)
         try:
-            with progress(title or "", total, done=done, show=bool(title)) as advance:
+            with progress(printable(title or ""), total, done=done, show=bool(title)) as advance:
                 _append(partial, rows_from(from_main(done)), advance)
             _finish(partial, place)
         finally:

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from guidekit import GuidekitError
-from guidekit.data.columns import read_contexts, read_targets, read_texts, texts_and_targets
+from guidekit.data.columns import read_texts, texts_and_targets
+from guidekit.data.inputs import read_contexts, read_prompts, read_targets
 from guidekit.data.options import ReadOptions
 from guidekit.data.sources import Source
 
@@ -16,7 +17,7 @@ WEIGHTS = {"joy": 0.25, "fear": 0.75}
 
 def read(reader, name, content, **flags):
     Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return [value for _, value in reader(name, ReadOptions(**flags))]
+    return [row[1] for row in reader(name, ReadOptions(**flags))]
 
 
 @pytest.mark.parametrize(
@@ -135,6 +136,9 @@ def test_a_context_stays_as_it_was_typed():
         (read_targets, "a.csv", "text,mood\nHi.,joy\n", "no target column.*--label-column"),
         (read_contexts, "a.csv", "id,context\n1,Hi\n2, \n", "row 3: the context is empty"),
         (read_contexts, "a.csv", 'context\nHi\n""\n', "row 3: the context is empty"),
+        (read_prompts, "a.csv", "prompt,template\nA,B ___\n", "row 2: .*and has both"),
+        (read_prompts, "a.csv", "id,prompt\n1,A\n2,\n", "row 3: .*and has neither"),
+        (read_prompts, "a.csv", "id,text\n1,A\n", "no prompt column.*--text-column"),
         (read_contexts, "a.jsonl", '{"prompt": "Hi"}', "no context column.*--text-column"),
     ],
 )
@@ -143,17 +147,32 @@ def test_a_gap_is_refused_with_its_place(reader, name, content, message):
         read(reader, name, content)
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "flags"),
+    [
+        ("a.csv", 'Prompt,Template\n"Hi, Al",\n,A ___ B\n', {}),
+        ("a.jsonl", '{"prompt": "Hi, Al"}\n{"template": "A ___ B"}', {}),
+        ("a.txt", "\ufeffHi, Al\r\n\r\nA ___ B\r\n", {}),
+        ("a.tsv", "id\topening\n1\tHi, Al\n2\tA ___ B\n", {"text_column": "opening"}),
+    ],
+)
+def test_prompts_and_templates(name, content, flags):
+    found = read(read_prompts, name, content, **flags)
+    assert found == [{"prompt": "Hi, Al"}, {"template": "A ___ B"}]
+
+
 def test_a_target_comes_before_the_rest_of_the_file_is_parsed():
     Path("a.jsonl").write_text('{"target": "joy"}\nnot JSON')
-    assert next(read_targets("a.jsonl", ReadOptions())) == ("a.jsonl, row 1", "joy")
+    assert next(read_targets("a.jsonl", ReadOptions())).value == "joy"
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="no /dev/stdin")
 def test_a_pipe_is_read_with_no_heavy_import():
     Path("a.csv").write_text("context\nHi\n")
     program = (
-        "import sys; from guidekit.data.columns import *;"
-        "print(*read_targets('/dev/stdin', ReadOptions()), *read_contexts('a.csv', ReadOptions()));"
+        "import sys; from guidekit.data.inputs import *;"
+        "rows = *read_targets('/dev/stdin', ReadOptions()), *read_contexts('a.csv', ReadOptions());"
+        "print(*(row[:2] for row in rows));"
         "print({'torch', 'pandas', 'datasets', 'transformers'} & set(sys.modules))"
     )
     done = subprocess.run(

@@ -56,7 +56,7 @@ def test_a_comparison_writes_its_table_samples_and_report(cli, command, toy):
         found[1]["measures"]["mse"]["value"] - found[0]["measures"]["mse"]["value"]
     )
     page = Path("out/report.html").read_text()
-    assert page.count('src="data:image/svg') == 6
+    assert page.count('src="data:image/svg') == 7
     assert "http" not in page
 
 
@@ -119,7 +119,7 @@ def test_a_toml_file_describes_it_and_text_stays_text(cli, toy, scorers):
             ("--method", "cfg", "--metric", "fluency:model=./nowhere"),
             "cannot load the language model",
         ),
-        (("--method", "cfg", "--model", "builtin"), "methods that can: particles, reward"),
+        (("--method", "cfg", "--model", "builtin"), "methods that can: best-of, particles, reward"),
         (("--method", "cfg", "-n", 10**9), "100,000"),
         (("--method", "cfg", "--seeds", "0,-1"), "seeds must be"),
         (("--method", "cfg", "--seeds", "0,1", "--seed", 2), "seed or seeds, not both"),

@@ -9,6 +9,7 @@ import torch
 
 import guidekit
 import guidekit.testing
+from counting import counted
 from guidekit import MASK, Branch, GuidekitError
 from peers.seeded import BLOCK_CAUSAL, END, TOKENS, WORDS, write_network
 from stand_ins import SIZES, edit_config, write_training_arguments
@@ -192,3 +193,10 @@ def test_llada2_with_a_weight_that_glm_lacks_is_refused(cli, folders):
 def test_what_it_cannot_serve_is_refused_at_once(folders, options, cause):
     with pytest.raises(GuidekitError, match=cause):
         guidekit.sample(model=folders["sdar"], **options)
+
+
+def test_its_flops_are_those_that_torch_counts(model):
+    own, torchs = counted(
+        model, guidance=(), context=CONTEXTS[2], length=10, min_length=10, block=4
+    )
+    assert own == pytest.approx(torchs, rel=0.05)

@@ -12,6 +12,7 @@ import torch
 import guidekit
 import guidekit.testing
 import tiny_gemma
+from counting import counted
 from guidekit import Guidance, GuidekitError
 from tiny_gemma import CANVAS, RAIN, SUN
 
@@ -271,3 +272,8 @@ def test_an_older_transformers_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr("transformers.CONFIG_MAPPING", {})
     with pytest.raises(GuidekitError, match=r"transformers \S+ does not have; run pip install"):
         guidekit.load_model(tmp_path)
+
+
+def test_its_flops_are_those_that_torch_counts(model):
+    own, torchs = counted(model, guidance=(), context="is it sun today")
+    assert own == pytest.approx(torchs, rel=0.1)

@@ -200,7 +200,7 @@ def test_best_of_k_finds_a_sentence_as_often_as_k_draws_do(exact):
 
 
 def test_resampling_copies_rows_in_proportion_to_their_weights():
-    slots = particles.resampled(torch.tensor([[0.5, 0.0, 0.25, 0.25]]), torch.tensor([[0.3]]))
+    slots = particles.resampled(torch.tensor([[0.5, 0.0, 0.25, 0.25]]), torch.tensor([[0.3]]), 4)
     assert slots.tolist() == [[0, 0, 2, 3]]
 
 

@@ -5,10 +5,16 @@ import math
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 
 import guidekit
+from exact import GIVEN_LABEL, SENTENCES
 from guidekit import GuidekitError
+from guidekit_plugins.methods.particles import Particles
+
+PRIOR = GIVEN_LABEL.mean(0)
 
 
 def outcome(texts):
@@ -57,7 +63,7 @@ def test_it_steers_toward_a_label_that_only_the_judge_has(name, request):
     assert not any(conditions)
 
 
-@pytest.mark.parametrize("guidance", ["reward", "particles:k=16,every=0"])
+@pytest.mark.parametrize("guidance", ["reward", "particles:k=16,every=0", "best-of:k=16"])
 @pytest.mark.parametrize(
     ("judge", "target"),
     [
@@ -124,6 +130,46 @@ def test_particles_takes_the_same_judge(exact_masked):
     assert all("won" in text for text in texts_of(judge=wins, **options))
 
 
+def test_best_of_finds_a_text_as_often_as_k_draws_do(exact_masked):
+    options = {"model": exact_masked, "judge": wins, "n": 1000, "batch_size": 1000}
+    once = sum(p for p, text in zip(PRIOR, SENTENCES, strict=True) if "won" in text)
+    found = wins(texts_of(guidance="best-of:k=3", **options))
+    assert np.mean(found) == pytest.approx(1 - (1 - once) ** 3, abs=0.04)
+
+
+def test_best_of_and_particles_choose_by_one_reward(exact_masked):
+    def judge(texts):  # for this target, the least MSE is not the highest log-odds
+        return [[0.5, 0.5, 0] if "won" in text else [0.45, 0.3, 0.25] for text in texts]
+
+    options = {"model": exact_masked, "judge": judge, "labels": "a,b,c", "n": 40}
+    best = texts_of("a", guidance="best-of:k=12", **options)
+    assert best == texts_of("a", guidance="particles:k=12,every=0", **options)
+    assert sum(wins(best)) >= 38
+
+
+@pytest.mark.parametrize("potential", ["difference", "max", "sum"])
+def test_particles_draw_from_the_tilted_distribution(exact_masked, potential):
+    by_word = {"she": 1.0, "won": -1.0, "today": 0.6}
+
+    def value(texts):
+        return [sum(by_word.get(word, 0) for word in text.split()) for text in texts]
+
+    tilted = PRIOR * np.exp(value(SENTENCES))
+    guidance = f"particles:k=32,scale=1,every=1,keep=draw,potential={potential}"
+    texts = texts_of(model=exact_masked, guidance=guidance, judge=value, n=800, batch_size=800)
+    found = [texts.count(text) / 800 for text in SENTENCES]
+    assert found == pytest.approx(tilted / tilted.sum(), abs=0.045)
+    assert found != pytest.approx(PRIOR, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("potential", "expected"), [("difference", [1, 2, -1]), ("max", [1, 3, 3]), ("sum", [1, 4, 6])]
+)
+def test_the_potentials_by_hand(potential, expected):
+    method, store = Particles(potential=potential), {}
+    assert [method.worth(store, torch.tensor(reward)).item() for reward in (1, 3, 2)] == expected
+
+
 def test_with_no_target_the_judges_labels_take_turns(exact_masked):
     samples = guidekit.sample(model=exact_masked, guidance="reward", judge=outcome)
     tops = [max(sample.target, key=sample.target.get) for sample in samples]
@@ -133,7 +179,7 @@ def test_with_no_target_the_judges_labels_take_turns(exact_masked):
 @pytest.mark.parametrize(
     ("target", "options", "words"),
     [
-        ("flat", {"guidance": "cfg"}, "cfg cannot steer .*that can: particles, reward"),
+        ("flat", {"guidance": "cfg"}, "cfg cannot steer .*that can: best-of, particles, reward"),
         ("glad", {"guidance": "cfg"}, "cfg cannot steer by the judge outcome"),
         ("odd", {"guidance": "reward"}, "no label 'odd'; labels: good, bad, flat, none, glad, sad"),
         ("good,glad", {"guidance": "reward"}, "mixes labels"),
@@ -170,7 +216,7 @@ def test_compare_draws_the_judges_labels_and_can_score_by_another(exact_masked, 
     own = guidekit.compare(output="own", **options)
     other = guidekit.compare(output="other", score_judge=contrary, **options)
 
-    assert [cell["method"] for cell in own["cells"]] == ["unconditional", "reward"]
+    assert [cell["method"] for cell in own["cells"]] == ["no guidance", "reward"]
     assert "reward steers by the judge that scores it" in Path(own["report"]).read_text()
     assert other["settings"]["notes"] == []
     assert own["cells"][1]["measures"]["accuracy"]["value"] > 0.6

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import guidekit
+from counting import counted
 from guidekit import MASK, GuidekitError, Level
 from guidekit.diffusion.masked.block_objective import losses_by_position
 from guidekit.models.codec import Context
@@ -109,3 +110,10 @@ def test_tales_writes_one_whole_sentence_after_a_context():
 def test_a_block_needs_a_causal_network(networks):
     with pytest.raises(GuidekitError, match="--block is for a causal network"):
         guidekit.train(write_csv(Path("texts.csv")), "model", init=networks.bert, block=4)
+
+
+def test_its_flops_are_those_that_torch_counts(trained):
+    own, torchs = counted(
+        trained, target="space", guidance=(), context="The moon.", length=10, min_length=10
+    )
+    assert own == pytest.approx(torchs, rel=0.03)

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from guidekit.models.judges.base import single_label_reward
 from guidekit.models.level import Level
 from guidekit.models.model import Model
 from guidekit.models.storage.folder import save_folder
@@ -38,6 +39,10 @@ class Classifier(nn.Module, ABC):
     @abstractmethod
     def clean_log_probabilities(self, tokens: Tensor) -> Tensor:
         """The same for finished (rows, length) tokens."""
+
+    def reward(self, tokens: Tensor, targets: Tensor) -> Tensor:
+        """A judge's reward, for finished tokens and (rows, labels) targets."""
+        return single_label_reward(self.clean_log_probabilities(tokens).exp(), targets)
 
     def condition(self, target: str | Mapping[str, float]) -> Tensor:
         """The (labels,) vector of a label, or of weights by name."""

@@ -7,6 +7,7 @@ from guidekit.models.classifiers.base import Classifier
 from guidekit.models.continuous.denoiser import Shape
 from guidekit.models.continuous.gaussian import alpha_sigma
 from guidekit.models.continuous.model import ContinuousModel
+from guidekit.models.cost import charge
 from guidekit.models.layers.transformer import Transformer
 from guidekit.models.level import Level
 from guidekit.support.memory import softmax_
@@ -28,6 +29,7 @@ class ContinuousClassifier(Classifier):
         self.guess_in = nn.Linear(dimensions, shape.width, bias=False)
         self.body = Transformer(shape.width, shape.layers, shape.heads, shape.mlp, model.max_length)
         self.head = nn.Linear(shape.width, len(labels))
+        self._cost = self.body.cost(self.head)
 
     def forward(self, x_t: Tensor, progress: Tensor) -> Tensor:
         return self._logits(x_t, self.ratio(progress))
@@ -40,6 +42,10 @@ class ContinuousClassifier(Classifier):
         return self.log_probabilities(clean.alpha * self.embeddings[tokens], clean)
 
     def _logits(self, x_t: Tensor, ratio: Tensor) -> Tensor:
+        length = x_t.shape[1]
+        flops = self._cost.of(length) + 2 * length * (self.embeddings.numel() + self.words.numel())
+        charge([2 * flops if x_t.requires_grad else flops] * len(x_t))
+
         guess = softmax_(self._word_logits(x_t, ratio))
         table = self.words + self.guess_in(self.embeddings / self.embeddings.std())
         return self.head(self.body(guess @ table, ratio).mean(1))

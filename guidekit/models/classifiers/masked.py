@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from guidekit.models.classifiers.base import Classifier
 from guidekit.models.codec import MASK
+from guidekit.models.cost import charge, products
 from guidekit.models.level import Level
 from guidekit.models.model import Model
 from guidekit.plugin.options import Options, option
@@ -38,6 +39,7 @@ class MaskedClassifier(Classifier):
         self.prior = nn.Parameter(torch.zeros(len(labels)))
 
     def forward(self, x_t: Tensor, progress: Tensor | None = None) -> Tensor:
+        charge([products([self.votes]) * x_t.shape[1]] * len(x_t))
         votes = self.votes(self.embeddings[x_t.clamp(min=0)].float())
         visible = (x_t != MASK)[..., None]
         return self.prior + (votes * visible).sum(1) / x_t.shape[1] ** 0.5
@@ -55,6 +57,7 @@ class MaskedClassifier(Classifier):
         line can promise more than a perfect fit would give, so it is cut off there.
         """
         log_p = self(x_t).log_softmax(-1)
+        charge([2 * self._all_votes.numel()] * len(x_t))
         gradient = (target - log_p.exp()) @ self._all_votes.T / x_t.shape[1] ** 0.5
         room = (torch.xlogy(target, target) - target * log_p).sum(-1, keepdim=True)
         return torch.minimum(gradient, room)[:, None].expand(-1, places.shape[1], -1)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from guidekit.models.codec import ByteLevelCodec
 from guidekit.models.continuous.denoiser import Architecture, Denoiser
+from guidekit.models.cost import Cost, products
 from guidekit.models.decoder import Decoder, Decoding, Query
 from guidekit.models.hidden import editing
 from guidekit.models.layers.transformer import compile_blocks
@@ -85,6 +86,18 @@ class ContinuousModel(Model):
     @cached_property
     def embeddings(self) -> Tensor:
         return self.network.embeddings().detach()
+
+    @cached_property
+    def cost(self) -> Cost:
+        network = self.network
+        head, table = products([network.head]), 2 * network.table.numel()
+        place = head + self.self_conditioned * products([network.previous_in])
+        state = products([network.state_in])
+        if self.has_logits:
+            place += 2 * table  # the state's likelihood, and the mean embedding
+            state += table + head  # the words that the state may be
+        body = network.body.cost(network.label_in, network.label_out)
+        return replace(body, place=place, state=state)
 
     @cached_property
     def fingerprint(self) -> str:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from guidekit.models.codec import Frame
-from guidekit.models.hub.codec import HubCodec, chat_prompt
+from guidekit.models.hub.codec import HubCodec
 from guidekit.models.hub.family import Family
 from guidekit.models.hub.source import Source
 from guidekit.support.errors import GuidekitError
@@ -14,7 +14,6 @@ class CausalCodec(HubCodec):
 
     def __init__(self, pretrained: Any, source: Source, family: Family, slots: int = 0) -> None:
         super().__init__(pretrained, source, family, slots)
-        self._pretrained = pretrained
         self._start = family.start_tokens(source, pretrained)
         if not self._start:
             raise GuidekitError(f"{source.name} has no start token and no end token")
@@ -24,6 +23,9 @@ class CausalCodec(HubCodec):
             return Frame(self._start)
         if self.chat:
             return Frame(context=self._in_the_template(context))
+        start = self._pretrained.bos_token
+        if self._takes_contexts_whole and start and context.startswith(start):
+            return Frame(context=self._pretrained.encode(context, add_special_tokens=False))
         tokens = self._pretrained(context, verbose=False)["input_ids"]
         return Frame(context=tokens[: len(tokens) - len(self._after)])
 
@@ -32,5 +34,5 @@ class CausalCodec(HubCodec):
         return Frame(self._in_the_template("") if self.chat else self._start)
 
     def _in_the_template(self, context: str) -> list[int]:
-        prompt = chat_prompt(self._pretrained, context, self.name)
+        prompt = self.chat_prompt([{"role": "user", "content": context}])
         return self._pretrained(prompt, add_special_tokens=False, verbose=False)["input_ids"]

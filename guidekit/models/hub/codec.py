@@ -23,7 +23,7 @@ class HubCodec(Codec):
 
     def __init__(self, pretrained: Any, source: Source, family: Family, slots: int = 0) -> None:
         super().__init__(_plain_copy(pretrained, source.name))
-        self.name = source.name
+        self.name, self._pretrained = source.name, pretrained
         mask_id = family.mask_id(source, pretrained)
         if family.attention == "causal":
             mask_id = MASK
@@ -43,7 +43,18 @@ class HubCodec(Codec):
         self.slot = len(before)
         # An adapter's label stands in for the start tokens, and it was trained without them.
         self._before = before + [mask_id] * slots or family.start_tokens(source, pretrained)
-        self._turn = _around_the_turn(pretrained, source.name) if self.chat else None
+        self._turn = self._around_the_turn() if self.chat else None
+        self._takes_contexts_whole = False
+
+    def take_contexts_whole(self) -> None:
+        """From now on a context brings any chat template itself, and its markers are markers."""
+        self.chat, self._takes_contexts_whole, self.keeps_context_as_typed = False, True, True
+
+    def _whole_context(self, context: str) -> Frame:
+        tokens = self._pretrained(context, add_special_tokens=False, verbose=False)["input_ids"]
+        if self._turn and tokens[:1] == self._turn[0][:1]:  # it has the template
+            return Frame(context=tokens)
+        return Frame(self._before, tokens, (), self._after)
 
     def encode(self, text: str, after_space: bool) -> list[int]:
         tokens = self._tokens(" " + text if after_space else text)
@@ -59,11 +70,37 @@ class HubCodec(Codec):
         return list(self.tokenizer.encode(text).ids)
 
     def frame(self, context: str) -> Frame:
+        if context and self._takes_contexts_whole:
+            return self._whole_context(context)
         tokens = self._tokens(context)
         if context and self._turn:
             before, between = self._turn
             return Frame(before, tokens, between)
         return Frame(self._before, tokens, (), self._after)
+
+    def chat_prompt(self, messages: list[dict[str, str]], opens_the_answer: bool = True) -> str:
+        """The messages in the chat template. Unless it opens the answer, the last one goes on."""
+        try:
+            return self._pretrained.apply_chat_template(
+                messages,
+                tokenize=False,
+                add_generation_prompt=opens_the_answer,
+                continue_final_message=not opens_the_answer,
+                enable_thinking=False,
+            )
+        except Exception as error:  # a template can raise anything
+            raise self._bad_template(reason(error)) from None
+
+    def _around_the_turn(self) -> tuple[list[int], list[int]]:
+        """The chat template's tokens before the user's words, and from there to the answer."""
+        parts = self.chat_prompt([{"role": "user", "content": _PLACEHOLDER}]).split(_PLACEHOLDER)
+        if len(parts) != 2:
+            raise self._bad_template("it must show the turn once")
+        before, between = self._pretrained(parts, add_special_tokens=False)["input_ids"]
+        return before, between
+
+    def _bad_template(self, cause: str) -> GuidekitError:
+        return GuidekitError(f"cannot use the chat template of {self.name}: {cause}")
 
     def starts_after_space(self, has_context: bool) -> bool:
         return has_context and not self.chat
@@ -112,23 +149,3 @@ def _markers(pretrained: Any, word: str) -> tuple[list[int], list[int]]:
     tokens, is_marker = encoded["input_ids"], encoded["special_tokens_mask"]
     text = [place for place, marker in enumerate(is_marker) if not marker]
     return tokens[: text[0]], tokens[text[-1] + 1 :]
-
-
-def chat_prompt(pretrained: Any, context: str, name: str) -> str:
-    """The chat template with the context as the user's turn, up to the answer."""
-    messages = [{"role": "user", "content": context}]
-    try:
-        return pretrained.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=True, enable_thinking=False
-        )
-    except Exception as error:  # a template can raise anything
-        raise GuidekitError(f"cannot use the chat template of {name}: {reason(error)}") from None
-
-
-def _around_the_turn(pretrained: Any, name: str) -> tuple[list[int], list[int]]:
-    """The chat template's tokens before the user's words, and from there to the answer."""
-    parts = chat_prompt(pretrained, _PLACEHOLDER, name).split(_PLACEHOLDER)
-    if len(parts) != 2:
-        raise GuidekitError(f"cannot use the chat template of {name}: it must show the turn once")
-    before, between = pretrained(parts, add_special_tokens=False)["input_ids"]
-    return before, between

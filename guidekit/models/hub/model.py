@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from guidekit.models.codec import Context
+from guidekit.models.cost import Cost
 from guidekit.models.decoder import Decoder, Decoding
 from guidekit.models.hub.causal_codec import CausalCodec
 from guidekit.models.hub.codec import HubCodec
@@ -84,6 +85,12 @@ class HubModel(MaskedModel):
     @cached_property
     def blocks(self) -> list[nn.Module]:
         return [*self.network.blocks]
+
+    @cached_property
+    def cost(self) -> Cost:
+        family, base = self.origin.family, self.network.base
+        late = [*family.late_layers(base), family.output_layer(base)]
+        return Cost.of_pretrained(base, self.blocks, late)
 
     def first_block(self, context: str, given: int, block: int | None) -> int:
         if not (block and self.origin.family.blocks_span_the_context):

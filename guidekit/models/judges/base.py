@@ -55,13 +55,7 @@ class Judge(ABC):
             return scores[:, 0].where(targets[:, 0] > 0, -scores[:, 0])
         if self.kind == "multi-label":
             return separate_reward(scores, targets)
-
-        # The free labels and "none" count as one more class, which gets the rest of the target.
-        rest = 1 - targets.nansum(-1)
-        rest_score = 1 - scores.where(~targets.isnan(), 0).sum(-1)
-        divergence = _kl_terms(targets, scores).nansum(-1)
-        divergence += _kl_terms(rest.where(rest > ROUNDING, 0), rest_score)
-        return log_odds((-divergence).exp())
+        return single_label_reward(scores, targets)
 
     def scores_by_name(self, texts: Sequence[str]) -> list[dict[str, float]]:
         """Each text's scores, with what they leave for `none` where they leave anything."""
@@ -139,6 +133,15 @@ class Judge(ABC):
         if self.exhaustive or self.kind == "reward" or has_its_own:
             return self.labels
         return [*self.labels, NONE]
+
+
+def single_label_reward(scores: Tensor, targets: Tensor) -> Tensor:
+    """The free labels and "none" count as one more class, which gets the rest of the target."""
+    rest = 1 - targets.nansum(-1)
+    rest_score = 1 - scores.where(~targets.isnan(), 0).sum(-1)
+    divergence = _kl_terms(targets, scores).nansum(-1)
+    divergence += _kl_terms(rest.where(rest > ROUNDING, 0), rest_score)
+    return log_odds((-divergence).exp())
 
 
 def separate_reward(scores: Tensor, targets: Tensor) -> Tensor:

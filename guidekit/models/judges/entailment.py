@@ -56,13 +56,13 @@ class EntailmentJudge(Judge):
 
     def reward(self, texts: Sequence[str], targets: Tensor) -> Tensor:
         """Each class costs a pass, so only those that a text's target names are asked about."""
-        scores = torch.zeros(len(texts), len(self.labels))
-        for column, label in enumerate(self.labels):
-            rows = (~targets[:, column].isnan()).nonzero()[:, 0]
-            scores[rows, column] = self._entailed([texts[row] for row in rows], label)
-        return separate_reward(scores, targets)
+        asked = zip(self.labels, targets.isnan().T.tolist(), strict=True)
+        scores = [self._entailed(texts, label, is_free) for label, is_free in asked]
+        return separate_reward(torch.stack(scores, -1), targets)
 
-    def _entailed(self, texts: Sequence[str], label: str) -> Tensor:
+    def _entailed(self, texts: Sequence[str], label: str, is_free: Sequence[bool] = ()) -> Tensor:
+        """A text for which the class is free is not read, and gets NaN."""
         network = self.network
         windows = even_windows(network.tokenizer, texts, network.limit, hypothesis(label))
+        windows = [window for window in windows if not (is_free and is_free[window.text])]
         return network.probabilities(windows, len(texts))[:, self.output]

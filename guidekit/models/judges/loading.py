@@ -45,7 +45,8 @@ def _load(
     name: JudgeSource, labels: list[str], multi_label: bool, device: str, precision: str
 ) -> Judge:
     if are_sums(labels):
-        return MergedJudge(_load(name, [], multi_label, device, precision), labels)
+        judge = _load(name, [], multi_label, device, precision)
+        return MergedJudge(_with_classes(judge, labels), labels)
     if isinstance(name, Judge):
         if labels:
             raise GuidekitError("labels cannot rename a judge that is loaded already")
@@ -54,10 +55,21 @@ def _load(
         return FunctionJudge(name, labels, multi_label)
 
     network = load_judge_network(str(name), device, precision)
-    judge: Judge
     if labels and (output := entailment_output(network)) is not None:
         judge = EntailmentJudge(str(name), labels, network, output)
     else:
         judge = ClassifierJudge(str(name), output_names(str(name), network, labels), network)
     judge.files_digest = folder_digest(network.tokenizer)
     return judge
+
+
+def _with_classes(judge: Judge, sums: list[str]) -> Judge:
+    """For an entailment model, the terms of the sums are its classes, unless they are outputs."""
+    terms = [term.strip() for text in sums for term in text.partition("=")[2].split("+")]
+    if not isinstance(judge, ClassifierJudge) or any(map(judge.knows, terms)):
+        return judge
+    if (output := entailment_output(judge.network)) is None:
+        return judge
+    classes = EntailmentJudge(judge.name, label_names(terms, "labels"), judge.network, output)
+    classes.files_digest = judge.files_digest
+    return classes

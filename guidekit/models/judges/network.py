@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from guidekit.models.cost import Cost
 from guidekit.models.judges.adapter import AdaptedEncoder
-from guidekit.models.scorers.windows import Window, batches
+from guidekit.models.scorers.windows import Window, batches, charge_for
 from guidekit.models.storage.pretrained import load_pretrained, scorer_digest, token_limit
 from guidekit.models.storage.weights import ASSETS, CONFIG, load_weights
 from guidekit.support.devices import autocast, pick_device, uses_bf16
@@ -37,9 +39,15 @@ class JudgeNetwork:
         activation = self.multi_label and "sigmoid"
         return scorer_digest(self.module, self.tokenizer, labels, self.limit, activation)
 
+    @cached_property
+    def cost(self) -> Cost:
+        is_adapter = isinstance(self.module, AdaptedEncoder)
+        return Cost.of_scorer(self.module.encoder if is_adapter else self.module)
+
     @torch.no_grad()
     def probabilities(self, windows: Sequence[Window], texts: int) -> Tensor:
         """(texts, outputs) on the CPU. A long text gets the mean of its windows."""
+        charge_for(windows, texts, self.cost)
         totals, tokens = torch.zeros(texts, len(self.labels)), torch.zeros(texts, 1)
         for chosen, inputs in batches(windows, _BATCH_TOKENS, self.tokenizer.eos_token_id):
             rows = torch.tensor([window.text for window in chosen])

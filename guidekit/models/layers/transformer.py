@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from guidekit.models.cost import Cost, products
 from guidekit.models.layers import fused
 from guidekit.support.memory import is_eager_on_cpu
 
@@ -103,6 +104,14 @@ class Transformer(nn.Module):
         self.blocks = nn.ModuleList(Block(width, heads, mlp) for _ in range(layers))
         nn.init.zeros_(self.modulation.weight)
         nn.init.zeros_(self.modulation.bias)
+
+    def cost(self, *once_a_row: nn.Module) -> Cost:
+        """Its own, with that of the layers around it that run once for a row."""
+        return Cost(
+            token=products(self.blocks),
+            pair=4 * len(self.blocks) * self.to_end.shape[1],
+            row=products([self.level, self.squeeze, self.modulation, *once_a_row]),
+        )
 
     def forward(
         self,

@@ -1,7 +1,8 @@
 """guidekit's own masked model, which is trained from scratch."""
 
 from collections.abc import Mapping
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.nn import functional
 
 from guidekit.models.codec import ByteLevelCodec
 from guidekit.models.continuous.denoiser import ConditionedShape
+from guidekit.models.cost import Cost, products
 from guidekit.models.layers.transformer import Transformer, compile_blocks
 from guidekit.models.masked.model import MaskedModel, MaskedNetwork
 from guidekit.models.model import Model
@@ -102,6 +104,12 @@ class OwnMaskedModel(MaskedModel):
     @property
     def embeddings(self) -> Tensor:
         return self.network.table.detach()[: self.x0_size]
+
+    @cached_property
+    def cost(self) -> Cost:
+        network = self.network
+        body = network.body.cost(network.label_in, network.label_out)
+        return replace(body, place=products([network.head]))
 
     def heavy_parts(self) -> list[nn.Module]:
         return [*super().heavy_parts(), self.network.head]

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch.nn.functional import normalize
 
-from guidekit.models.scorers.windows import batches, even_windows
+from guidekit.models.cost import Cost
+from guidekit.models.scorers.windows import batches, charge_for, even_windows
 from guidekit.models.storage.pretrained import (
     folder_digest,
     load_pretrained,
@@ -26,6 +27,7 @@ class TextEncoder:
     def __init__(self, network: Any, tokenizer: Any, device: torch.device) -> None:
         self._network, self._tokenizer, self._device = network.to(device), tokenizer, device
         self._limit = token_limit(network, tokenizer, _MOST_TOKENS)
+        self._cost = Cost.of_scorer(network)
 
     @cached_property
     def digest(self) -> str:
@@ -39,6 +41,7 @@ class TextEncoder:
         """(texts, dimensions): the mean of each text's outputs, at unit length."""
         totals = torch.zeros(len(texts), self._network.config.hidden_size)
         windows = even_windows(self._tokenizer, texts, self._limit)
+        charge_for(windows, len(texts), self._cost)
         for chosen, inputs in batches(windows, _BATCH_TOKENS):
             outputs = self._network(input_ids=inputs["input_ids"].to(self._device))
             rows = torch.tensor([window.text for window in chosen])

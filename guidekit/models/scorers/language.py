@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from guidekit.models.scorers.windows import batches, sliding_windows
+from guidekit.models.cost import Cost
+from guidekit.models.scorers.windows import batches, charge_for, sliding_windows
 from guidekit.models.storage.pretrained import (
     folder_digest,
     load_pretrained,
@@ -32,6 +33,7 @@ class LanguageModel:
         self._limit = token_limit(network, tokenizer, _MOST_TOKENS)
         marks = (tokenizer.bos_token_id, tokenizer.eos_token_id)
         self._start = [mark for mark in marks if mark is not None][:1]
+        self._cost = Cost.of_scorer(network, network.get_output_embeddings())
         self._files_digest = folder_digest(tokenizer)
 
     @cached_property
@@ -59,6 +61,7 @@ class LanguageModel:
             for text, (ids, _) in enumerate(encoded)
             for window in sliding_windows(text, ids, self._limit)
         ]
+        charge_for(windows, len(texts), self._cost)
         totals, counts = np.zeros(len(texts)), np.zeros(len(texts), int)
         for chosen, inputs in batches(windows, _BATCH_TOKENS):
             losses = self._losses(inputs["input_ids"].to(self._device)).cpu()

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from guidekit.models.cost import Cost, charge
+
 
 @dataclass(frozen=True)
 class Window:
@@ -85,6 +87,13 @@ def sliding_windows(text: int, ids: list[int], limit: int) -> Iterator[Window]:
     while done < len(ids):
         yield Window(text, {"input_ids": ids[max(0, stop - limit - 1) : stop]}, stop - done, done)
         done, stop = stop, min(len(ids), stop + max(1, limit // 2))
+
+
+def charge_for(windows: Sequence[Window], texts: int, cost: Cost) -> None:
+    flops = [0] * texts
+    for window in windows:
+        flops[window.text] += cost.of(len(window.ids), places=len(window.ids))
+    charge(flops)
 
 
 def batches(

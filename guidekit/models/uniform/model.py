@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from guidekit.models.cost import Cost
 from guidekit.models.decoder import Decoder, Decoding, Query
 from guidekit.models.hub.causal_codec import CausalCodec
 from guidekit.models.hub.model import digest_files, quick_digest
@@ -34,6 +35,7 @@ class UniformModel(Model):
         self._repository, self._family = source.repository, family
         self.family, self.attention = str(family), family.attention
         self.canvas = family.canvas(network)
+        self.has_cache, self.fixed_block = family.cache, self.canvas.length
         self.layers = len(family.canvas_layers(network))
         self.x0_size = len(self.embeddings)
         self.max_length = family.positions(source, network) - codec.frame("").size
@@ -51,6 +53,12 @@ class UniformModel(Model):
     @cached_property
     def blocks(self) -> list[nn.Module]:
         return [*self._family.canvas_layers(self.network)]
+
+    @cached_property
+    def cost(self) -> Cost:
+        """A place goes through the token table twice: for its memory, and for its logits."""
+        cost = Cost.of_pretrained(self.network, self.blocks)
+        return replace(cost, place=4 * self.embeddings.numel())
 
     def _as_clean(self, query: Query) -> list[Query]:
         """One for each canvas. End tokens fill the last."""

@@ -1,38 +1,37 @@
-"""Feynman-Kac steering with the difference potential (Singhal et al., 2501.06848)."""
+"""Feynman-Kac steering (Singhal et al., 2501.06848)."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from guidekit import (
-    Guidance,
-    GuidekitError,
-    Prediction,
-    Run,
-    Step,
-    load_classifier,
-    load_judge,
-    option,
-)
+from guidekit import Guidance, GuidekitError, Prediction, Run, Step, load_classifier, option
+from guidekit_plugins.methods._rewards import row_rewards, steering_judge
 from guidekit_plugins.methods._targets import JudgeTarget, ScorerTarget
 
 
 class Particles(Guidance):
-    """Run k rows for each text, resample them by a reward, and keep the best at the end.
+    """Run k rows for each text, resample them by the reward of their guesses, and keep one.
 
-    The reward is −MSE over the labels that the target names, by a classifier or a judge.
-    A subclass may define another.
+    The reward is that of a judge, or with none, of a noisy classifier. A subclass may define
+    another.
     """
 
     name = "particles"
     processes = ("continuous", "masked", "uniform")
     judge_use = "optional"
+    revision = 3
     k: int = option(4, "rows for each text", low=1, high=256)
-    scale: float = option(100.0, "multiplies the reward; 0 is off", low=0)
-    every: int = option(4, "steps between resamplings; 0 is best-of-k", low=0)
-    path: str = option("builtin", "the classifier that scores the rows")
-    judge: str | None = option(None, "a judge in its place; --judge unless given")
+    scale: float = option(2.0, "multiplies the reward, which is log-odds; 0 is off", low=0)
+    every: int = option(4, "steps between resamplings; 0 is none", low=0)
+    potential: Literal["difference", "max", "sum"] = option(
+        "difference", "what weighs a row: its reward's gain, its highest so far, or their sum"
+    )
+    keep: Literal["best", "draw"] = option(
+        "best", "the row at the end; a draw follows p(text)·exp(scale·reward) as k grows"
+    )
+    path: str | None = option(None, "a noisy classifier in the judge's place")
+    judge: str | None = option(None, "its own judge, in place of --judge")
     target: str | None = option(None, "its own target, in place of the text's")
 
     def start(self, run: Run) -> None:
@@ -45,28 +44,21 @@ class Particles(Guidance):
         self.load(run)
 
     def load(self, run: Run) -> None:
-        judge = load_judge(self.judge, device=str(run.model.device)) if self.judge else run.judge
-        self.by_judge = judge is not None
-        self.scorer: Any = judge or load_classifier(self.path, run.model)
+        self.scorer: Any
         self.wanted: JudgeTarget | ScorerTarget
-        if judge is None:
-            self.wanted = ScorerTarget(run, self.scorer.labels, self.target)
+        if self.judge or (run.judge and not self.path):
+            self.scorer = steering_judge(run, self.judge)
+            self.wanted = JudgeTarget(run, self.scorer, self.target)
         else:
-            self.wanted = JudgeTarget(run, judge, self.target)
-            if self.judge and not judge.exhaustive:
-                self.revision = 2
+            self.scorer = load_classifier(self.path or "builtin", run.model)
+            self.wanted = ScorerTarget(run, self.scorer.labels, self.target)
 
     def reward(self, step: Step, tokens: Tensor) -> Tensor:
         """One number for each row of (rows, length) tokens; higher is better."""
-        step.count_pass("judge" if self.by_judge else "classifier")
-        targets = self.wanted.of(step)
-        if not self.by_judge:
-            scores = self.scorer.clean_log_probabilities(tokens).exp()
-        elif self.scorer.kind == "reward":
-            return self.scorer.reward(step.model.decode(tokens), targets).to(tokens.device)
-        else:
-            scores = self.scorer.score(step.model.decode(tokens))
-        return -(scores - targets).square().nanmean(-1).to(tokens.device)
+        if isinstance(self.wanted, JudgeTarget):
+            return row_rewards(step, self.wanted, tokens)
+        step.count_pass("classifier")
+        return self.scorer.reward(tokens, self.wanted.of(step))
 
     def select(self, step: Step, prediction: Prediction, state: Tensor) -> Tensor | None:
         strength = self.scale * step.weight
@@ -75,18 +67,38 @@ class Particles(Guidance):
         if step.slots == 1 or not (has_acted if step.last else due):
             return None
         reward = self.reward(step, step.tokens(prediction, state))
-        if step.last:
+        if step.last and self.keep == "best":
             return reward.view(-1, step.slots).argmax(-1, keepdim=True)
-        gain, step.store["reward"] = reward - step.store.get("reward", 0), reward
-        weights = (strength * gain).view(-1, step.slots).softmax(-1)
-        return resampled(weights, step.uniform("particles", 1)[:: step.slots])
+
+        # The last potential makes the product of a row's potentials exp(scale·reward).
+        so_far = step.store.get("log potentials", 0)
+        if step.last:
+            log_potential = self.scale * reward - so_far
+        else:
+            log_potential = strength * self.worth(step.store, reward)
+        step.store["log potentials"] = so_far + log_potential
+
+        weights = log_potential.view(-1, step.slots).softmax(-1)
+        offset = step.uniform("particles", 1)[:: step.slots]
+        return resampled(weights, offset, 1 if step.last else step.slots)
+
+    def worth(self, store: dict[str, Any], reward: Tensor) -> Tensor:
+        """A row's log potential at scale 1. The store keeps what the next one needs."""
+        earlier = store.get("earlier")
+        if earlier is None:
+            worth = reward
+        elif self.potential == "difference":
+            worth = reward - earlier
+        else:
+            worth = reward.maximum(earlier) if self.potential == "max" else reward + earlier
+        store["earlier"] = reward if self.potential == "difference" else worth
+        return worth
 
 
-def resampled(weights: Tensor, offset: Tensor) -> Tensor:
-    """Systematic resampling: (texts, k) slots from (texts, k) weights and (texts, 1) offsets."""
-    k = weights.shape[1]
-    points = (offset + torch.arange(k, device=weights.device)) / k
-    return torch.searchsorted(weights.cumsum(-1), points).clamp(max=k - 1)
+def resampled(weights: Tensor, offset: Tensor, count: int) -> Tensor:
+    """Systematic resampling: (texts, count) slots by (texts, k) weights and (texts, 1) offsets."""
+    points = (offset + torch.arange(count, device=weights.device)) / count
+    return torch.searchsorted(weights.cumsum(-1), points).clamp(max=weights.shape[1] - 1)
 
 
 def guidance_methods() -> list[type[Guidance]]:

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from guidekit import Branch, Guidance, GuidekitError, Prediction, Run, Step, load_judge, option
+from guidekit import Branch, Guidance, GuidekitError, Prediction, Run, Step, option
+from guidekit_plugins.methods._rewards import rewards, steering_judge
 from guidekit_plugins.methods._targets import JudgeTarget
 
 
@@ -29,10 +30,7 @@ class Reward(Guidance):
                 "its candidates are all alike at eta 0, or with greedy draws as at temperature 0"
             )
         run.predict_block()
-        if run.judge and not self.judge:
-            self.scorer = run.judge
-        else:
-            self.scorer = load_judge(self.judge or "builtin", device=str(run.model.device))
+        self.scorer = steering_judge(run, self.judge)
         self.wanted = JudgeTarget(run, self.scorer, self.target)
         if run.process == "continuous" or (self.judge and not self.scorer.exhaustive):
             self.revision = 2
@@ -44,11 +42,11 @@ class Reward(Guidance):
             return None
         states = self.candidates(step, state, prediction)
         texts = [self.guess(step, candidate, prediction) for candidate in states]
-        rewards = self.rewards(step, list(zip(*texts, strict=True))).to(state.device)
+        found = self.rewards(step, list(zip(*texts, strict=True)))
 
         # The Gumbel trick: a draw in proportion to exp(strength·reward).
         gumbel = -(-step.uniform("reward", self.k).log()).log()
-        chosen = (strength * rewards + gumbel).argmax(-1)
+        chosen = (strength * found + gumbel).argmax(-1)
         return torch.stack(states, 1)[torch.arange(len(state)), chosen]
 
     def candidates(self, step: Step, state: Tensor, prediction: Prediction) -> list[Tensor]:
@@ -65,16 +63,13 @@ class Reward(Guidance):
         return step.model.decode(step.tokens(prediction, state))
 
     def rewards(self, step: Step, candidates: list[tuple[str, ...]]) -> Tensor:
-        """(rows, k) rewards. The judge reads a text once, and only where there is a choice."""
-        known = step.store.setdefault("rewards", {})
-        keys = [[(row // step.slots, text) for text in own] for row, own in enumerate(candidates)]
-        rivals = [(row, key) for row, own in enumerate(keys) if len(set(own)) > 1 for key in own]
-        if row_of := {key: row for row, key in rivals if key not in known}:
-            rows, texts = list(row_of.values()), [text for _, text in row_of]
-            found = self.scorer.reward(texts, self.wanted.of(step)[rows])
-            known.update(zip(row_of, found.tolist(), strict=True))
-            step.count_pass("judge", rows)
-        return torch.tensor([[known.get(key, 0.0) for key in own] for own in keys])
+        """(rows, k) rewards. The judge is asked only where there is a choice."""
+        choosing = [row for row, own in enumerate(candidates) if len(set(own)) > 1]
+        rows = [row for row in choosing for _ in range(self.k)]
+        texts = [text for row in choosing for text in candidates[row]]
+        found = torch.zeros(len(candidates), self.k, device=step.x_t.device)
+        found[choosing] = rewards(step, self.wanted, rows, texts).view(-1, self.k)
+        return found
 
 
 def guidance_methods() -> list[type[Guidance]]:

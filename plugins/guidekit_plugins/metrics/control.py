@@ -25,16 +25,19 @@ class Control(Metric):
             headline=False,
             role="loss",
         ),
-        "score": About("Score", "The mean of a judge that gives one number. Higher is better."),
+        "score": About(
+            "Score", "The mean of a judge that gives one number. Higher is better.", role="control"
+        ),
         "accuracy": About(
             "Accuracy",
             "Share of texts whose top label is the target's, or is not one to avoid. On a "
             "multi-label judge, each label that the target names must be on its side of 0.5.",
+            role="control",
         ),
     }
 
     def measure(self, judged: Judged) -> dict[str, Measure]:
-        if judged.kind == "reward":
+        if judged.is_reward:
             return {"score": Measure(judged.scores[:, 0])}
         targets, scores = judged.targets, judged.scores
         fit = multi_label_fit if judged.kind == "multi-label" else single_label_fit

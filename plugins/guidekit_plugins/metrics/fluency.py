@@ -20,7 +20,10 @@ class Fluency(Metric):
             role="fluency",
         ),
         "perplexity_words": About(
-            "Perplexity, words only", "The same, with punctuation removed.", headline=False
+            "Perplexity, words only",
+            "The same, with punctuation removed.",
+            headline=False,
+            better="lower",
         ),
     }
     model: str = option("openai-community/gpt2", "a causal language model")

@@ -27,6 +27,7 @@ class Likeness(Metric):
             "Distance from real",
             "1,000 × MMD² between the embeddings of these texts and of real ones. Real texts get "
             "about 0. Lower is better.",
+            better="lower",
         ),
     }
     model: str = option("sentence-transformers/all-MiniLM-L6-v2", "a sentence encoder")

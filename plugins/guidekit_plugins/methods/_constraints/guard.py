@@ -59,19 +59,9 @@ class Guard:
     def _check(self, layout: tuple[int, ...]) -> None:
         try:
             check_size(len(layout) * len(self.automaton.sources), MOST_WORK, "edges times tokens")
-            self._check_given_words(layout)
             self._check_fit(layout)
         except GuidekitError as error:
             raise GuidekitError(f"{self.name}: {error}") from None
-
-    def _check_given_words(self, layout: Sequence[int]) -> None:
-        """A text shows them as they were typed, and the automaton reads them as tokens."""
-        spelt = self.model.codec.decode([[token for token in layout if token >= 0]])[0]
-        for words in map(str.strip, self.run.typed):
-            if words not in spelt:
-                raise GuidekitError(
-                    f"{self.model.name} spells {words!r} in another way, so give it as in {spelt!r}"
-                )
 
     def _check_fit(self, layout: Sequence[int]) -> None:
         if self._finishing(tuple(layout))[0, self.automaton.start]:

@@ -1,0 +1,102 @@
+"""The one cost model. It counts two FLOPs for each multiply-add of a matrix product."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from torch import nn
+
+Payer = Callable[[Sequence[int]], None]
+_payer: ContextVar[Payer | None] = ContextVar("payer", default=None)
+
+
+@dataclass(frozen=True)
+class Cost:
+    """The FLOPs of a network's pass, by what they grow with."""
+
+    token: int = 0  # for each token that is run
+    pair: int = 0  # for each such token and each that it attends to
+    place: int = 0  # for each place that is predicted
+    row: int = 0
+    state: int = 0  # for each token of a state, however many branches read it
+
+    def of(self, tokens: int, seen: int | None = None, places: int = 0) -> int:
+        """One row's pass. `seen` counts the tokens with any that a cache holds."""
+        pairs = tokens * (tokens if seen is None else seen)
+        return self.row + self.token * tokens + self.pair * pairs + self.place * places
+
+    def without_layers(self, skipped: int, layers: int) -> Self:
+        share = 1 - skipped / layers if skipped else 1
+        return replace(self, token=round(share * self.token), pair=round(share * self.pair))
+
+    @classmethod
+    def of_pretrained(
+        cls, network: Any, blocks: Sequence[nn.Module], late: Iterable[nn.Module | None] = ()
+    ) -> Self:
+        """A network of `transformers`. Its `late` modules run only where logits are needed."""
+        config: Any = network.config.get_text_config() if hasattr(network, "config") else None
+        late_parts = [part for part in late if part is not None]
+        late_modules = {module for part in late_parts for module in part.modules()}
+        chosen_experts = _first(config, "num_experts_per_tok", "top_k_experts")
+        experts = _first(config, "num_experts", "num_local_experts", "n_routed_experts")
+        active = chosen_experts / experts if chosen_experts and experts else 1.0
+        # ALBERT goes through the same few blocks many times.
+        groups = _first(config, "num_hidden_groups")
+        repeats = config.num_hidden_layers // groups if groups else 1
+
+        heads, head_size = _first(config, "num_attention_heads"), _first(config, "head_dim")
+        width = heads * head_size or _first(config, "hidden_size", "hidden_dim", "d_model")
+        return cls(
+            token=repeats * products(blocks, leave_out=late_modules, active_experts=active),
+            pair=repeats * 4 * len(blocks) * width,
+            place=products(late_parts),
+        )
+
+    @classmethod
+    def of_scorer(cls, network: Any, head: nn.Module | None = None) -> Self:
+        """One that reads whole texts. Its blocks are what its outermost lists hold."""
+        return cls.of_pretrained(network, list(_listed(network)), [head])
+
+
+def products(
+    parts: Iterable[nn.Module], leave_out: Iterable[nn.Module] = (), active_experts: float = 1.0
+) -> int:
+    """The FLOPs of taking one vector through the weight matrices of these modules."""
+    weights, left_out = 0.0, set(leave_out)
+    for part in parts:
+        for name, module in part.named_modules():
+            own = [*module.parameters(recurse=False)]
+            is_expert = "experts" in name.split(".")
+            is_layer = is_expert or not any(module.children()) or name.endswith(("gate", "router"))
+            if is_layer and module not in left_out and not isinstance(module, nn.Embedding):
+                size = sum(weight.numel() for weight in own if weight.ndim > 1)
+                weights += size * (active_experts if is_expert else 1)
+    return round(2 * weights)
+
+
+def _listed(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        yield from child if isinstance(child, nn.ModuleList) else _listed(child)
+
+
+def _first(config: Any, *names: str) -> int:
+    """Families call one size by several names. It is 0 if the config has none of them."""
+    sizes = (getattr(config, name, None) for name in names)
+    return next((size for size in sizes if isinstance(size, int)), 0)
+
+
+@contextmanager
+def charged_to(payer: Payer) -> Iterator[None]:
+    """Within the block, a call of a judge, classifier or scorer gives `payer` each text's FLOPs."""
+    token = _payer.set(payer)
+    try:
+        yield
+    finally:
+        _payer.reset(token)
+
+
+def charge(flops_by_text: Sequence[int]) -> None:
+    if payer := _payer.get():
+        payer(flops_by_text)

@@ -1,0 +1,36 @@
+"""Best-of-n: the baseline that any method which steers by a reward has to beat."""
+
+from torch import Tensor
+
+from guidekit import Guidance, GuidekitError, Prediction, Run, Step, option
+from guidekit_plugins.methods._rewards import row_rewards, steering_judge
+from guidekit_plugins.methods._targets import JudgeTarget
+
+
+class BestOf(Guidance):
+    """Write k texts, and keep the one with the highest reward."""
+
+    name = "best-of"
+    processes = ("continuous", "masked", "uniform")
+    judge_use = "required"
+    k: int = option(4, "texts to choose among", low=1, high=256)
+    judge: str | None = option(None, "its own judge, in place of --judge")
+    target: str | None = option(None, "its own target, in place of the text's")
+
+    def start(self, run: Run) -> None:
+        if self.k > 1 and run.greedy:
+            raise GuidekitError("its texts are all alike with greedy draws, as at temperature 0")
+        run.ask_for_rows(self.k)
+        self.scorer = steering_judge(run, self.judge)
+        self.wanted = JudgeTarget(run, self.scorer, self.target)
+
+    def select(self, step: Step, prediction: Prediction, state: Tensor) -> Tensor | None:
+        is_on = step.store["is_on"] = step.store.get("is_on") or step.weight > 0
+        if step.slots == 1 or not (step.last and is_on):
+            return None
+        rewards = row_rewards(step, self.wanted, step.tokens(prediction, state))
+        return rewards.view(-1, step.slots).argmax(-1, keepdim=True)
+
+
+def guidance_methods() -> list[type[Guidance]]:
+    return [BestOf]
