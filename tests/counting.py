@@ -9,6 +9,7 @@ import guidekit
 # Products that torch's counter does not know.
 MORE_OPERATIONS = {
     torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a.numel() * b[1],
+    torch.ops.aten._grouped_mm: lambda a, b, *_, **__: 2 * a.numel() * b[-1],
     torch.ops.mkldnn._linear_pointwise: lambda x, weight, *_, **__: 2 * x.numel() * weight[0],
 }
 

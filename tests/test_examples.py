@@ -6,6 +6,7 @@ import re
 import runpy
 import shlex
 import sys
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,8 @@ import pytest
 
 import guidekit
 from exact import traced
+from guidekit.evaluation.planning import Plan
+from guidekit.evaluation.spec import read_spec
 from guidekit.models.continuous.model import ContinuousModel
 from guidekit.plugin.registry import Registry
 
@@ -45,7 +48,23 @@ def test_the_comparison_on_stories_runs(cli, small):
     assert len(json.loads(Path("out/results.json").read_text())["cells"]) == 10
 
 
-ON_BUILTIN = sorted(set(EXAMPLES.rglob("*.toml")) - {EXAMPLES / "stories.toml"})
+BENCHMARKS = ["sentiment", "sentiment_stories", "toxicity", "emotions"]
+ON_BUILTIN = [p for p in sorted(EXAMPLES.rglob("*.toml")) if p.stem not in ["stories", *BENCHMARKS]]
+
+
+@pytest.mark.parametrize("name", BENCHMARKS)
+def test_each_benchmark_passes_its_checks(scorers, name):
+    """Untrained judges and the bundled model stand in for those that download."""
+    spec = tomllib.loads((EXAMPLES / f"{name}.toml").read_text(encoding="utf-8"))
+    given = {"model": "builtin", "metrics": "control", "judge": scorers.emotions}
+    if name.startswith("sentiment"):
+        given |= {"judge": scorers.sentiment, "score_judge": scorers.emotions}
+    else:
+        given |= {"score_judge": scorers.entailment}
+        given |= {"labels": "toxic=anger"} if name == "toxicity" else {}
+    plan = Plan(read_spec(EXAMPLES / f"{name}.toml", given), Path("out"))
+    assert len({row.method.name for row in plan.rows}) > len(spec["methods"])
+    assert not plan.notes
 
 
 @pytest.mark.parametrize("spec", ON_BUILTIN, ids=lambda path: path.stem)

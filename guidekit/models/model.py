@@ -41,6 +41,7 @@ class Model(ABC):
     reads_unit = False  # whether a condition is followed by a column for each of `UNITS`
     pads = False  # whether texts of different lengths can share a call of the network
     has_cache = False
+    fills_last_block = False  # whether a text's last block is run whole, though it is short
     fixed_block = 0  # the size of a block that the network always predicts whole, if it has one
     banned: Tensor  # discrete: a (vocabulary,) mask of the tokens that a text never holds
     max_length: int

@@ -70,7 +70,7 @@ def as_text(value: Any) -> str:
         return "/".join(map(as_text, value))
     if isinstance(value, bool):
         return str(value).lower()
-    return repr(value).removesuffix(".0") if isinstance(value, float) else str(value)
+    return repr(float(value)).removesuffix(".0") if isinstance(value, float) else str(value)
 
 
 def as_typed(value: Any) -> str:

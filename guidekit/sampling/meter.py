@@ -73,6 +73,7 @@ class Meter:
             in_hand = _block_start(head + min(wanted), edge, block)
             last = head + max(wanted) - model.shift
             end = last + block - (last - edge) % block
+            end = end if model.fills_last_block else min(end, head + step.length)
 
             branch = request.network, row // step.slots, query.contexts[row], query.label is None
             start = min(self._cached.get(branch, 0), _block_start(last, edge, block))

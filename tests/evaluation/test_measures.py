@@ -35,7 +35,8 @@ def test_control_by_hand():
 
 def test_variety_by_hand():
     assert values(Variety()) == pytest.approx(
-        {"distinct_2": 5 / 6, "repeated": 3 / 8, "doubled": 1 / 3, "words": 8 / 3}
+        {"distinct_1": 5 / 8, "distinct_2": 5 / 6, "distinct_3": 1}
+        | {"repeated": 3 / 8, "doubled": 1 / 3, "words": 8 / 3}
     )
 
 

@@ -46,7 +46,12 @@ def test_the_arguments_of_a_rewrite_are_refused_since_its_method_has_changed(nam
         guidekit.rewrite(**rows_of(name)[0]["settings"]["arguments"], device="cpu")
 
 
-@pytest.mark.parametrize("name", sorted(set(SAMPLES) - set(REWRITES)))
+def test_the_arguments_of_particles_are_refused_since_its_reward_has_changed():
+    with pytest.raises(guidekit.GuidekitError, match="the plugin particles has changed since"):
+        guidekit.sample(**rows_of("model-particles")[0]["settings"]["arguments"], device="cpu")
+
+
+@pytest.mark.parametrize("name", sorted(set(SAMPLES) - {*REWRITES, "model-particles"}))
 def test_a_sample_file_makes_its_texts_again(name):
     rows = rows_of(name)
     samples = guidekit.sample(**rows[0]["settings"]["arguments"], device="cpu")

@@ -123,7 +123,7 @@ def test_few_texts_get_no_marks_and_the_reason(capsys):
     tables.print_comparison(comparison(n=4)[0])
     printed = capsys.readouterr().out
     assert "*" not in printed
-    assert "that takes 20 texts" in printed
+    assert "that takes 10 inputs" in printed
 
 
 def test_a_users_text_stays_text_in_latex():

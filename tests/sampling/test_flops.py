@@ -42,10 +42,7 @@ def test_only_the_experts_that_are_chosen_count(networks):
     sizes = {**SIZES, "num_key_value_heads": 1, "intermediate_size": 256}
     config = hf.MixtralConfig(vocab_size=vocabulary, num_local_experts=8, **sizes)
     hf.MixtralForCausalLM(config).save_pretrained("experts")
-    model = guidekit.load_model("experts")
-    if hasattr(model.network.base, "set_experts_implementation"):
-        model.network.base.set_experts_implementation("eager")  # the counter misses grouped ones
-    own, torchs = counted(model, guidance=(), context=CONTEXT, length=6, min_length=6)
+    own, torchs = counted("experts", guidance=(), context=CONTEXT, length=6, min_length=6)
     assert own == pytest.approx(torchs, rel=0.03)
 
 

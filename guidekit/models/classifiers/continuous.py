@@ -1,5 +1,7 @@
 """A classifier of noised embeddings."""
 
+from functools import cached_property
+
 import torch
 from torch import Tensor, nn
 
@@ -47,8 +49,15 @@ class ContinuousClassifier(Classifier):
         charge([2 * flops if x_t.requires_grad else flops] * len(x_t))
 
         guess = softmax_(self._word_logits(x_t, ratio))
-        table = self.words + self.guess_in(self.embeddings / self.embeddings.std())
+        table = self._word_table() if self.words.requires_grad else self._frozen_word_table
         return self.head(self.body(guess @ table, ratio).mean(1))
+
+    def _word_table(self) -> Tensor:
+        return self.words + self.guess_in(self.embeddings / self.embeddings.std())
+
+    @cached_property
+    def _frozen_word_table(self) -> Tensor:
+        return self._word_table()
 
     def _word_logits(self, x_t: Tensor, ratio: Tensor) -> Tensor:
         """ratio²·(x_t·e/alpha − ‖e‖²/2) + log frequency, for each embedding e, in one product."""

@@ -60,6 +60,7 @@ class HubModel(MaskedModel):
         self.top_p_first = family.top_p_first and not self.label_slots
         self._files_digest = digest_files(source.repository)
         self.attention, self.reads_masks = family.attention, family.attention != "causal"
+        self.fills_last_block = family.blocks_span_the_context
         self.has_cache = self.left_to_right and family.cache and start_caching(network)
 
     @classmethod

@@ -24,6 +24,7 @@ from guidekit.support.errors import GuidekitError
 class UniformModel(Model):
     process = "uniform"
     pads = True
+    fills_last_block = True
     self_conditioned = True
 
     def __init__(
