@@ -46,8 +46,10 @@ def whole_pipeline(device: str, folder: Path, times: int) -> Commands:
     rows = ({"text": " ".join(rng.choice(words, 8)), "label": label} for label in labels)
     texts, corpus, on = folder / "texts.jsonl", folder / "corpus", ("--device", device)
     files.write_lines(texts, map(files.json_line, rows))
+    protocol = ("--method", "cfg", "--per-input", 4, "--metric", "variety", "--steps", 2)
     return {
         "sample": ("-n", 400 * times, "--steps", 8, "--json", *on),
+        "compare": (*protocol, "-n", 50 * times, "-o", folder / "comparison", *on),
         "label": (texts, "-o", folder / "labelled.jsonl", *on),
         "prepare": (texts, "-o", corpus),
         "train": (corpus, "-o", folder / "model", "--preset", "tiny", "--steps", 150 * times, *on),

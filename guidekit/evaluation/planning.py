@@ -72,15 +72,18 @@ class Plan:
         inputs, locations = read_inputs(self.wanted.shared, self.wanted.reading)
         if any(steers):
             return self.jobs.with_targets(inputs, locations, self.steering_judge, is_needed=True)
+        return self.jobs.with_targets(
+            inputs, locations, self.scorer.judge, is_needed=self._scores_the_labels(inputs)
+        )
 
+    def _scores_the_labels(self, inputs: Inputs) -> bool:
+        """Whether the model has labels and no context, and a metric will ask for the judge."""
         shared = self.wanted.shared
-        if self.jobs.has_labels() and not (shared.context or shared.contexts):
-            self.scorer.load_metrics()
-            self.scorer.try_out(inputs.other[0], has_targets=True)
-        judge = self.scorer.judge
-        is_needed = bool(judge.loaded and self.jobs.has_labels())
-        is_needed &= not (shared.context or shared.contexts)
-        return self.jobs.with_targets(inputs, locations, judge, is_needed)
+        if shared.context or shared.contexts or not self.jobs.has_labels():
+            return False
+        self.scorer.load_metrics()
+        self.scorer.try_out(inputs.other[0], has_targets=True)
+        return self.scorer.judge.loaded is not None
 
     def _steers_by_judge(self, method: Method) -> bool:
         with nullcontext() if method in self.wanted.methods else about_earlier_methods():

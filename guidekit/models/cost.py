@@ -28,7 +28,7 @@ class Cost:
         return self.row + self.token * tokens + self.pair * pairs + self.place * places
 
     def without_layers(self, skipped: int, layers: int) -> Self:
-        share = 1 - skipped / layers if skipped else 1
+        share = 1 - skipped / layers
         return replace(self, token=round(share * self.token), pair=round(share * self.pair))
 
     @classmethod

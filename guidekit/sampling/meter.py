@@ -4,11 +4,12 @@ So padding is not counted, and neither is the luck that two rows are equal and r
 """
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 import torch
 
 from guidekit.hooks.step import Step
+from guidekit.models.cost import Cost
 from guidekit.sampling.decoders import Request
 
 
@@ -40,49 +41,65 @@ class Meter:
         """The denoiser's passes of one step. As in a decoder, those `aside` cache nothing."""
         cached: dict[Hashable, int] = {}
         states_read = set()
+        times = 2 if torch.is_grad_enabled() else 1  # a gradient takes each product once more
         for request in requests:
-            model, query = request.network.model, request.query
-            rows = [row for row, count in enumerate(query.counts) if count]
-            for row, flops in zip(rows, self._by_row(step, request, rows, cached), strict=True):
-                if (request.network, id(query.state)) not in states_read:
-                    flops += model.cost.state * step.length
-                # A gradient takes a second product with each matrix.
-                self.flops[row // step.slots] += 2 * flops if torch.is_grad_enabled() else flops
-                self.passes[row // step.slots]["denoiser"] += 1
-            states_read.add((request.network, id(query.state)))
+            (model, skipped), query = request.network, request.query
+            cost = model.cost.without_layers(len(skipped), model.layers) if skipped else model.cost
+            state = request.network, id(query.state)
+            reading = 0 if state in states_read else cost.state * step.length
+            states_read.add(state)
+
+            if model.left_to_right:
+                by_row = self._from_the_left(step, request, cost, cached)
+            else:
+                by_row = _of_whole_texts(step, request, cost)
+            for row, flops in by_row:
+                text = row // step.slots
+                self.flops[text] += times * (reading + flops)
+                self.passes[text]["denoiser"] += 1
         if not aside:
             self._cached = cached
 
-    def _by_row(
-        self, step: Step, request: Request, rows: list[int], cached: dict[Hashable, int]
-    ) -> list[int]:
-        """Each row's FLOPs. `cached` gains the positions whose keys and values are now final."""
+    def _from_the_left(
+        self, step: Step, request: Request, cost: Cost, cached: dict[Hashable, int]
+    ) -> Iterator[tuple[int, int]]:
+        """Each row that is run, with its FLOPs. `cached` gains the positions that are now final."""
         model, query = request.network.model, request.query
-        cost = model.cost.without_layers(len(request.network.skip_layers), model.layers)
-        frames = [model.frame(query.contexts[row]) for row in rows]
-        if not model.left_to_right:
-            widths = [model.label_states + frame.size + step.length for frame in frames]
-            return [cost.of(n, n, query.counts[row]) for row, n in zip(rows, widths, strict=True)]
-
         block = model.fixed_block or step.run.settings.block or 1
-        places, found = query.places.tolist(), []
         has_cache = model.has_cache and not torch.is_grad_enabled()
-        for row, frame in zip(rows, frames, strict=True):
-            head, wanted = len(frame.head), places[row][: query.counts[row]]
+        for row, places in enumerate(query.places.tolist()):
+            if not (wanted := places[: query.counts[row]]):
+                continue
+            head = len(model.frame(query.contexts[row]).head)
             edge = head + query.block_edge
-            in_hand = _block_start(head + min(wanted), edge, block)
+
+            # It runs to the end of the block whose states give the last logits.
             last = head + max(wanted) - model.shift
             end = last + block - (last - edge) % block
             end = end if model.fills_last_block else min(end, head + step.length)
 
+            # It starts where its cache ends. A text's first slot encodes what all its slots share.
             branch = request.network, row // step.slots, query.contexts[row], query.label is None
             start = min(self._cached.get(branch, 0), _block_start(last, edge, block))
-            if not start and row % step.slots:  # its first slot encodes what they all share
+            if not start and row % step.slots:
                 start = min(_block_start(head + step.length - step.free_count, edge, block), end)
-            start = start if has_cache else 0
-            cached[branch] = min(in_hand, end)
-            found.append(cost.of(end - start, end, model.fixed_block or len(wanted)))
-        return found
+
+            cached[branch] = min(_block_start(head + min(wanted), edge, block), end)
+            tokens = end - start if has_cache else end
+            yield row, cost.of(tokens, end, model.fixed_block or len(wanted))
+
+
+def _of_whole_texts(step: Step, request: Request, cost: Cost) -> list[tuple[int, int]]:
+    """The same for a network that reads all of a text in every pass."""
+    model, query = request.network.model, request.query
+    rows = list(zip(query.contexts, query.counts, strict=True))
+    flops = {
+        (context, count): cost.of(
+            model.label_states + model.frame(context).size + step.length, places=count
+        )
+        for context, count in set(rows)
+    }
+    return [(row, flops[context, count]) for row, (context, count) in enumerate(rows) if count]
 
 
 def _block_start(position: int, edge: int, block: int) -> int:

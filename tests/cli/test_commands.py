@@ -13,7 +13,10 @@ from guidekit.support.terminal import printable
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        ("sample --guidance cgf", "guidance methods: activations, adaptive, apg, auto, cfg"),
+        (
+            "sample --guidance cgf",
+            "guidance methods: activations, adaptive, apg, auto, best-of, cfg",
+        ),
         ("sample --guidance cfg:scal=2", "cfg: no option 'scal'; options: scale, negative"),
         ("sample --guidance cfg:space=z", "cfg: space must be one of x0, logits"),
         ("sample --guidance cfg:2", "expected key=value"),

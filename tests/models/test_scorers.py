@@ -228,7 +228,7 @@ def test_eval_takes_targets_in_every_row_or_in_none(evaluate, monkeypatch):
 
     def noting(scorer, texts):
         seen.append(texts.targets)
-        return judged(scorer, replace(texts, targets=[[1, 0]] * len(texts.texts)))
+        return judged(scorer, replace(texts, targets=["joy"] * len(texts.texts)))
 
     monkeypatch.setattr(Scorer, "judged", noting)
     evaluate("a.jsonl", '{"text": "day", "target": null, "seed": 0}\n{"text": "night"}')
