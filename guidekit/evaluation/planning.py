@@ -55,7 +55,7 @@ class Plan:
 
         to_tune = None
         if shared.tune is not None:
-            self._check_can_tune()
+            self._check_can_split()
             to_tune, self.inputs = tuning.split(inputs, shared.tune, shared.seed)
         self.real, reference = self._real_texts()
         self.scorer.supply(reference, "sources" in inputs.lists, inputs.other)
@@ -108,7 +108,12 @@ class Plan:
         earlier = [own.name for own in self.methods if own not in self.wanted.methods]
         if earlier:
             _log.info("earlier methods stay in the comparison: %s", listing(dict.fromkeys(earlier)))
-        self._check_options_bear(list(rows.values()))
+        if twice := {cells.REAL, *(row.method.name for row in rows.values())} & {
+            *self.wanted.texts
+        }:
+            raise GuidekitError(f"--texts: another row is named {min(twice)}")
+        if not self.wanted.has_other_methods:
+            self._check_options_bear(list(rows.values()))
         return list(rows.values())
 
     def _note(self, job: Job, is_first: bool) -> None:
@@ -126,13 +131,10 @@ class Plan:
                 raise GuidekitError(f"--vary {name}: no row has it, or each sets it itself")
         if wanted.budgets and all(row.budget is None for row in rows):
             raise GuidekitError("--budget needs a method whose k is not given, such as best-of")
-        taken = {row.method.name for row in rows} | {cells.REAL}
-        if twice := taken & wanted.texts.keys():
-            raise GuidekitError(f"--texts: another row is named {min(twice)}")
-
-    def _check_can_tune(self) -> None:
-        if all(len(rows) == 1 for rows in tuning.rivals(self.rows)):
+        if wanted.shared.tune is not None and all(len(own) == 1 for own in tuning.rivals(rows)):
             raise GuidekitError("--tune has nothing to choose among; give --vary or --scales")
+
+    def _check_can_split(self) -> None:
         for row in self.rows:
             if row.arguments.keys() & {"contexts", "prompts"}:
                 raise GuidekitError(f"--tune cannot split the files that {row.method.name} gives")

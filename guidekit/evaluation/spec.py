@@ -24,6 +24,7 @@ MOST_CELLS = 100
 MOST_SEEDS = 100
 _LISTS = ("methods", "scales", "seeds", "budget", "metrics", "plugins")
 _VARIABLE = sorted({*METHOD_FLAGS, "unit"} - {"guidance", "trust_remote_code"})
+_SIZING = {"vary", "budget", "tune"}
 _PATHS = {"model", "json_schema", "corpus", *INPUT_FILES, *JUDGES}
 _log = logging.getLogger(__name__)
 
@@ -51,6 +52,7 @@ class Spec:
     vary: dict[str, list[str]]
     budgets: list[float]
     texts: dict[str, str]
+    has_other_methods: bool  # than its file, whose grid and budget then need not bear on them
 
     def judge(self, key: str) -> JudgeOnDemand:
         """The one that `judge` or `score_judge` gives."""
@@ -100,6 +102,7 @@ def read_spec(path: files.PathLike | None, given: Mapping[str, Any]) -> Spec:
         vary=vary,
         budgets=sorted(set(_Lists.create({"budget": _numbers(lists["budget"])}, where).budget)),
         texts=texts,
+        has_other_methods=path is not None and "methods" in given and not given.keys() & _SIZING,
     )
 
 

@@ -74,7 +74,7 @@ def seed_rows(results: dict[str, Any], names: list[str]) -> Rows:
 
 def tuning_rows(results: dict[str, Any]) -> Rows:
     """Every setting that was tried, with a mark on those that were chosen."""
-    if not (tuning := results.get("tuning")):
+    if not ((tuning := results.get("tuning")) and tuning["tried"]):
         return []
     decimals = decimals_for(row["value"] for row in tuning["tried"])
     rows = [_header("Tried", results, [tuning["measure"]])]

@@ -182,6 +182,14 @@ def test_tuning_chooses_on_some_inputs_and_reports_on_the_others(compare):
     assert shortest["cells"][-1]["setting"] == {"length": "7"}
 
 
+def test_a_spec_files_protocol_serves_other_methods(compare):
+    Path("spec.toml").write_text(
+        "methods = ['best-of']\nbudget = 4\ntune = 0.5\nby = 'mse'\nvary.best-of.k = [2, 3]\n"
+    )
+    results = compare(spec="spec.toml", methods="apg")
+    assert (names(results)[-1], results["settings"]["n"]) == ("apg @ 2.5", 6)
+
+
 def test_texts_from_a_file_are_scored_as_the_row_that_wrote_them(compare, scorers):
     options = {"per_input": 2, "metrics": scorers.metrics}
     ours = compare(methods="cfg", **options)["cells"][-1]
