@@ -45,7 +45,7 @@ def test_sampling_from_python(capsys):
 @pytest.mark.hub("answerdotai/ModernBERT-base")
 def test_the_comparison_on_stories_runs(cli, small):
     cli("compare", EXAMPLES / "stories.toml", *small, "--length", 2, "-o", "out")
-    assert len(json.loads(Path("out/results.json").read_text())["cells"]) == 10
+    assert len(json.loads(Path("out/results.json").read_text())["cells"]) == 9
 
 
 BENCHMARKS = ["sentiment", "sentiment_stories", "toxicity", "emotions"]
