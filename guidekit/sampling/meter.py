@@ -4,7 +4,7 @@ So padding is not counted, and neither is the luck that two rows are equal and r
 """
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 import torch
 
@@ -49,6 +49,7 @@ class Meter:
             reading = 0 if state in states_read else cost.state * step.length
             states_read.add(state)
 
+            by_row: Iterable[tuple[int, int]]
             if model.left_to_right:
                 by_row = self._from_the_left(step, request, cost, cached)
             else:

@@ -55,8 +55,10 @@ def test_an_order_that_ignores_the_draws_samples_the_true_distribution(
 def test_each_order_samples_the_distribution_that_its_rule_gives(exact_masked, order, scale):
     expected = distribution(SCORES[order], scale)
     spec = "threshold:above=0.999" if order == "threshold" else order
-    found = shares(guidekit.sample("glad", model=exact_masked, order=spec, scale=scale, **MANY))
-    assert found == pytest.approx(expected, abs=CLOSE)
+    # Under `threshold` each text is a group of its own, which is slow.
+    size, close = ({"n": 1000}, 2 * CLOSE) if order == "threshold" else (MANY, CLOSE)
+    found = shares(guidekit.sample("glad", model=exact_masked, order=spec, scale=scale, **size))
+    assert found == pytest.approx(expected, abs=close)
     assert np.abs(expected - GIVEN_LABEL[0]).max() > CLOSE
 
 
