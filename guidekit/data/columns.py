@@ -7,24 +7,14 @@ from guidekit.data import cells, names
 from guidekit.data.classes import ClassColumn
 from guidekit.data.counts import LabelCounts
 from guidekit.data.options import ReadOptions
-from guidekit.data.sources import Source
 from guidekit.data.table import Record, Records, Table
 from guidekit.data.weights import NumberColumns, WeightColumns
 from guidekit.support.errors import GuidekitError, brief
-from guidekit.support.files import PathLike
 
 Target = str | Mapping[str, float]
 LabelColumns = ClassColumn | WeightColumns
 _ROWS_AHEAD, _VECTORS_AHEAD = 100_000, 1000
 _log = logging.getLogger(__name__)
-
-
-def read_texts(source: PathLike, reading: ReadOptions) -> Iterator[tuple[str, str]]:
-    """Each row's location, and its text as it was typed, which may be empty."""
-    with Source(source, reading).open() as table:
-        keys = text_columns(table, reading)
-        for where, record in table:
-            yield where, joined_text(record, keys, where)
 
 
 def texts_and_targets(

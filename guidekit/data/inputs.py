@@ -34,6 +34,11 @@ def read_sources(source: files.PathLike, reading: ReadOptions) -> Iterator[Input
             yield InputRow(where, text, other_columns(table, record, keys))
 
 
+def read_texts(source: files.PathLike, reading: ReadOptions) -> Iterator[tuple[str, str]]:
+    """Only each row's location and text."""
+    return ((row.where, row.value) for row in read_sources(source, reading))
+
+
 def read_contexts(source: files.PathLike, reading: ReadOptions) -> Iterator[InputRow]:
     """Each row's `context` as it was typed. `text_column` names another column."""
     with Source(source, reading).open() as table:

@@ -113,7 +113,8 @@ def mean_flops(folder: Path, job: Job) -> float:
 
 def scored(folder: Path, texts: Texts, scorer: Scorer) -> tuple[Judged, dict[str, Measure]]:
     """The texts as a report shows them, and their measures."""
-    if not _scores_file(folder, texts, scorer).exists():
+    path = _scores_file(folder, texts, scorer)
+    if not path.exists():
         judged = scorer.judged(texts)
         measures = {
             name: [measure.totals.tolist(), measure.counts.tolist(), measure.exponential]
@@ -123,9 +124,9 @@ def scored(folder: Path, texts: Texts, scorer: Scorer) -> tuple[Judged, dict[str
             "scores": judged.scores.tolist() if scorer.judge.loaded else [],
             "measures": measures,
         }
-        formats.write_header(_scores_file(folder, texts, scorer), "scores", found)
+        path = _scores_file(folder, texts, scorer)  # a metric may have loaded the judge
+        formats.write_header(path, "scores", found)
 
-    path = _scores_file(folder, texts, scorer)
     stored = formats.read_header(path, "scores")
     with formats.parsing(path):
         measured = {name: Measure(*parts) for name, parts in stored["measures"].items()}

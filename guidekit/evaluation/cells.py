@@ -1,8 +1,8 @@
 """One cell of a comparison: a method at a scale and a setting."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -16,6 +16,14 @@ REAL = "real texts"
 BUILT_IN_ROWS = (UNCONDITIONAL, PLAIN, NO_GUIDANCE, REAL)
 REFERENCES = (PLAIN, NO_GUIDANCE)  # a comparison has one of them, to set the other rows against
 SAMPLES, CACHE, INPUTS = "samples", "cache", "inputs"
+
+
+class _HasSetting(Protocol):
+    @property
+    def setting(self) -> Mapping[str, str]: ...
+
+
+Varied = TypeVar("Varied", bound=_HasSetting)
 
 
 @dataclass
@@ -61,6 +69,11 @@ def row_name(method: str, scale: float | None, setting: Mapping[str, str]) -> st
 def agree(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
     """Whether two settings have the same value for every name that is in both."""
     return all(first[name] == second[name] for name in first.keys() & second.keys())
+
+
+def at_setting(baselines: Sequence[Varied], setting: Mapping[str, str]) -> Varied:
+    """The baseline at the same varied setting, or else the first."""
+    return next((own for own in baselines if agree(own.setting, setting)), baselines[0])
 
 
 def joined(by_seed: dict[int, Cell], input_numbers: np.ndarray | None = None) -> Cell:

@@ -59,11 +59,8 @@ def _check_folder(folder: Path) -> None:
         return
     held = {path.name for path in folder.iterdir()}
     has_cells = any((folder / cells.CACHE).glob("?" * KEY_SIZE + ".json"))
-    only_begun = (folder / cells.CACHE).is_dir() and held <= {
-        cells.CACHE,
-        cells.INPUTS,
-        cells.SAMPLES,
-    }
+    own_folders = {cells.CACHE, cells.INPUTS, cells.SAMPLES}
+    only_begun = (folder / cells.CACHE).is_dir() and held <= own_folders
     if held and not (has_cells or only_begun or (folder / cells.CACHE / "lock").exists()):
         raise GuidekitError(f"{folder} is not empty and holds no comparison; choose another folder")
 

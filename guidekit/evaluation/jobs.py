@@ -65,7 +65,7 @@ class Jobs:
         self._shared = wanted.shared.sample_arguments()
         self._model_named = cache(self._load)
         self._judge = self._naming_judge = judge
-        self._labels_are_the_judges = self._has_context = False
+        self._labels_are_the_judges = False
 
     # The targets.
 
@@ -85,7 +85,6 @@ class Jobs:
         """
         shared, model = self._wanted.shared, self._model(self._shared)
         self._naming_judge = judge
-        self._has_context = bool(shared.context or shared.contexts)
         if targets := inputs.lists.get("targets"):
             first = locations[0], targets[0]
             labels = TargetLabels(model)
@@ -192,8 +191,8 @@ class Jobs:
                 recorded[name] = str(path)
 
     def _has_condition(self, arguments: dict[str, Any]) -> bool:
-        has_context = self._has_context or bool(arguments.keys() & {"context", "contexts"})
-        return has_context or self._has_label(arguments)
+        has_own_context = bool(arguments.keys() & {"context", "contexts"})
+        return self._wanted.shared.has_context or has_own_context or self._has_label(arguments)
 
     def _has_label(self, arguments: dict[str, Any]) -> bool:
         """Whether the row's targets name its model's labels."""

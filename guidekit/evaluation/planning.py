@@ -78,8 +78,7 @@ class Plan:
 
     def _scores_the_labels(self, inputs: Inputs) -> bool:
         """Whether the model has labels and no context, and a metric will ask for the judge."""
-        shared = self.wanted.shared
-        if shared.context or shared.contexts or not self.jobs.has_labels():
+        if self.wanted.shared.has_context or not self.jobs.has_labels():
             return False
         self.scorer.load_metrics()
         self.scorer.try_out(inputs.other[0], has_targets=True)
@@ -108,9 +107,8 @@ class Plan:
         earlier = [own.name for own in self.methods if own not in self.wanted.methods]
         if earlier:
             _log.info("earlier methods stay in the comparison: %s", listing(dict.fromkeys(earlier)))
-        if twice := {cells.REAL, *(row.method.name for row in rows.values())} & {
-            *self.wanted.texts
-        }:
+        taken = {cells.REAL, *(row.method.name for row in rows.values())}
+        if twice := taken & self.wanted.texts.keys():
             raise GuidekitError(f"--texts: another row is named {min(twice)}")
         if not self.wanted.has_other_methods:
             self._check_options_bear(list(rows.values()))

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from guidekit.evaluation.cells import BUILT_IN_ROWS, REFERENCES, Cell, agree
+from guidekit.evaluation.cells import BUILT_IN_ROWS, REFERENCES, Cell, agree, at_setting
 from guidekit.evaluation.measure import Measure, estimate
 
 FEWEST_TO_MARK = 10  # with fewer inputs, a bootstrap interval is too narrow to trust
@@ -24,9 +24,8 @@ def summarise(cells: list[Cell], settings: dict[str, Any], about: dict[str, Any]
 
 
 def reference_of(cell: Cell, cells: list[Cell]) -> Cell:
-    """The baseline at the same varied settings, or else the first."""
     plain = [own for own in cells if own.method in REFERENCES] or cells[:1]
-    return next((own for own in plain if agree(own.setting, cell.setting)), plain[0])
+    return at_setting(plain, cell.setting)
 
 
 def _compared_with(cell: Cell, cells: list[Cell]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from guidekit.evaluation.budget import largest_within, trial_inputs
 from guidekit.evaluation.cells import Cell
 from guidekit.evaluation.grid import Row
 from guidekit.evaluation.inputs import Inputs
-from guidekit.evaluation.jobs import Job, Jobs
+from guidekit.evaluation.jobs import Jobs
 from guidekit.evaluation.measure import Measure
 from guidekit.evaluation.provenance import describe_job
 from guidekit.evaluation.scoring import Scorer, Texts
@@ -57,7 +57,7 @@ class Runner:
 
     def _baseline_of(self, row: Row) -> Row:
         plain = [own for own in self.rows if own.method.name in cells.REFERENCES]
-        return next((own for own in plain if cells.agree(own.setting, row.setting)), plain[0])
+        return cells.at_setting(plain, row.setting)
 
     def _trial_flops(self, row: Row) -> float:
         job = self.jobs.job(row, self._trial_inputs, self.seeds[0])
@@ -89,7 +89,7 @@ class Runner:
         )
 
     def baseline_targets(self, row: Row) -> Sequence[object] | None:
-        job: Job = self.jobs.job(self._baseline_of(row), self.inputs, self.seeds[0])
+        job = self.jobs.job(self._baseline_of(row), self.inputs, self.seeds[0])
         return cache.sampled(self.folder, job)[1].targets
 
     def scored(self, name: str, texts: Texts) -> Cell:

@@ -58,6 +58,10 @@ class Shared(Settings):
         if self.target is not None and self.targets is not None:
             raise GuidekitError("give one target or a list of targets, not both")
 
+    @property
+    def has_context(self) -> bool:
+        return bool(self.context or self.contexts)
+
     def sample_arguments(self) -> dict[str, Any]:
         """Those that the inputs do not bring."""
         given = {name: value for name, value in self.values().items() if value is not None}

@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from guidekit.data.columns import read_texts
+from guidekit.data.inputs import read_texts
 from guidekit.data.options import ReadOptions
 from guidekit.diffusion.continuous.update import UpdateRule
 from guidekit.diffusion.masked.order import Order

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from guidekit import GuidekitError
-from guidekit.data.columns import read_texts, texts_and_targets
-from guidekit.data.inputs import read_contexts, read_prompts, read_targets
+from guidekit.data.columns import texts_and_targets
+from guidekit.data.inputs import read_contexts, read_prompts, read_targets, read_texts
 from guidekit.data.options import ReadOptions
 from guidekit.data.sources import Source
 
